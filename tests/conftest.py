@@ -1,0 +1,29 @@
+"""Tests run on the GPU if there is one, and otherwise (or with `W4A8_CPU=1`) in CPU mode.
+
+This file does not import vLLM: the kernel tests run without it.
+"""
+
+import os
+
+import pytest
+import torch
+
+ON_GPU = os.environ.get("W4A8_CPU") != "1" and torch.cuda.is_available()
+
+if not ON_GPU:
+    os.environ["W4A8_CPU"] = "1"
+os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+os.environ["VLLM_NO_USAGE_STATS"] = "1"
+os.environ.setdefault("VLLM_HOST_IP", "127.0.0.1")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "gpu: needs a GPU")
+    config.addinivalue_line("markers", "cpu_mode: needs CPU mode; on a GPU machine, set W4A8_CPU=1")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not ON_GPU:
+        pytest.skip("needs a GPU")
+    if item.get_closest_marker("cpu_mode") and ON_GPU:
+        pytest.skip("needs W4A8_CPU=1")

@@ -1,0 +1,38 @@
+"""CPU mode: with `W4A8_CPU=1`, vLLM's official CUDA wheel runs on PyTorch's CPU ops.
+
+vLLM imports this module in every process, so it imports nothing heavy.
+"""
+
+import os
+
+__all__ = ["enabled"]
+
+_SWITCH = "W4A8_CPU"
+
+
+def enabled() -> bool:
+    """Whether the user has asked for CPU mode."""
+    value = os.environ.get(_SWITCH, "")
+    if value not in ("", "0", "1"):
+        raise ValueError(f"{_SWITCH} must be 1 (run on the CPU) or 0, not {value!r}")
+    return value == "1"
+
+
+def platform() -> str | None:
+    """The `vllm.platform_plugins` entry point."""
+    if not enabled():
+        return None
+    # vLLM uses its Triton-free model runner only if Triton finds no GPU, and looks right after this call.
+    # An empty list would not do: vLLM takes that for a GPU that will be assigned later.
+    os.environ["CUDA_VISIBLE_DEVICES"] = "-1"
+    # An engine process of its own would import vLLM again, only to compete for the same cores.
+    os.environ.setdefault("VLLM_ENABLE_V1_MULTIPROCESSING", "0")
+    return "vllm_w4a8.cpu.torch_platform.TorchCpuPlatform"
+
+
+def register() -> None:
+    """The `vllm.general_plugins` entry point."""
+    if enabled():
+        from vllm_w4a8.cpu import patches
+
+        patches.install()

@@ -1,0 +1,109 @@
+"""Paged causal attention on PyTorch's `scaled_dot_product_attention`."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from vllm.v1.attention.backend import AttentionType, MultipleOf
+from vllm.v1.attention.backends.cpu_attn import (
+    CPUAttentionBackend,
+    CPUAttentionBackendImpl,
+    CPUAttentionMetadata,
+)
+
+from vllm_w4a8.cpu.torch_platform import unsupported
+
+
+class TorchAttentionBackend(CPUAttentionBackend):
+    """vLLM's CPU back end, at any head size."""
+
+    @staticmethod
+    def get_impl_cls() -> type["TorchAttention"]:
+        return TorchAttention
+
+    @classmethod
+    def get_supported_head_sizes(cls) -> list[int]:
+        return []
+
+    @staticmethod
+    def get_supported_kernel_block_sizes(kv_cache_spec: Any = None) -> list[int | MultipleOf]:
+        return [MultipleOf(16)]
+
+
+class TorchAttention(CPUAttentionBackendImpl):
+    """The cache is `[blocks, kv_heads, block_size, 2 * head_size]`: a token's key, then its value."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        if self.attn_type != AttentionType.DECODER:
+            raise unsupported("encoder attention")
+        if self.alibi_slopes is not None:
+            raise unsupported("ALiBi")
+        if self.sinks is not None:
+            raise unsupported("attention sinks")
+        if self.logits_soft_cap:
+            raise unsupported("a soft cap on attention logits")
+
+    def do_kv_cache_update(
+        self,
+        layer: torch.nn.Module,
+        key: torch.Tensor,
+        value: torch.Tensor,
+        kv_cache: torch.Tensor,
+        slot_mapping: torch.Tensor,
+    ) -> None:
+        (tokens,) = (slot_mapping >= 0).nonzero(as_tuple=True)
+        slots, block_size = slot_mapping[tokens], kv_cache.shape[2]
+        kv_cache[slots // block_size, :, slots % block_size] = torch.cat([key, value], dim=-1)[tokens]
+
+    def forward(
+        self,
+        layer: Any,
+        query: torch.Tensor,
+        key: torch.Tensor,
+        value: torch.Tensor,
+        kv_cache: torch.Tensor,
+        attn_metadata: CPUAttentionMetadata | None,
+        output: torch.Tensor,
+        output_scale: torch.Tensor | None = None,
+        output_block_scale: torch.Tensor | None = None,
+    ) -> torch.Tensor:
+        if output_scale is not None or output_block_scale is not None:
+            raise unsupported("quantization fused into attention")
+        if attn_metadata is None:  # a warm-up run
+            return output.zero_()
+        if not attn_metadata.causal:
+            raise unsupported("non-causal attention")
+        starts = attn_metadata.query_start_loc.tolist()
+        for request, length in enumerate(attn_metadata.seq_lens.tolist()):
+            rows = slice(starts[request], starts[request + 1])
+            if rows.start < rows.stop:
+                output[rows] = self._attend(query[rows], kv_cache, attn_metadata.block_table[request], length)
+        return output
+
+    def _attend(
+        self, query: torch.Tensor, kv_cache: torch.Tensor, blocks: torch.Tensor, length: int
+    ) -> torch.Tensor:
+        """Attention for `query`, `[tokens, heads, head_size]`: the last of a request's `length` tokens."""
+        first_query, block_size = length - len(query), kv_cache.shape[2]
+        windowed = 0 < self.sliding_window < length
+        # Blocks that have left the window may belong to another request by now.
+        first_key = max(0, first_query - self.sliding_window + 1) if windowed else 0
+        positions = torch.arange(first_key, length)
+        cached = kv_cache[blocks[positions // block_size], :, positions % block_size]
+        key, value = cached.float().transpose(0, 1)[None].chunk(2, dim=-1)
+
+        mask = None
+        if len(query) > 1 and (first_query > 0 or windowed):
+            distance = torch.arange(first_query, length)[:, None] - positions
+            mask = (distance >= 0) & (distance < (self.sliding_window if windowed else length))
+        attended = F.scaled_dot_product_attention(
+            query.float().transpose(0, 1)[None],
+            key,
+            value,
+            mask,
+            is_causal=mask is None and len(query) > 1,
+            scale=self.scale,
+            enable_gqa=True,
+        )
+        return attended[0].transpose(0, 1)
