@@ -1,0 +1,54 @@
+"""The packed layout that the Triton kernels read, and its inverse.
+
+    values          uint8   [E, N / 64, K / 128, 64, 64]   a contiguous 4 KiB block for 64 rows and 128 columns
+    group_scales    int16   [E, N / 64, K / group, 64]     multiplier * 16 + zero point
+                    int32   (if exact)                     a float32 scale with the zero point in its last 4 bits
+    channel_scales  float32 [E, N]
+
+N and K are padded with zero weights. Sixteen bytes of a row hold 32 consecutive columns, ordered so that
+unpacking one 32-bit word gives a thread the two words that it feeds to the tensor core. In a gated weight,
+gate and up rows alternate in eights, so one thread ends up with both.
+"""
+
+import torch
+from torch import Tensor
+
+from .weights import BLOCK_COLUMNS, BLOCK_ROWS, WeightFormat, pack_nibbles, unpack_nibbles
+
+
+def row_order(form: WeightFormat, device: torch.device) -> Tensor:
+    """The canonical row behind each packed row, or -1 for padding."""
+    packed = torch.arange(form.padded_rows, device=device)
+    if not form.gated:
+        return torch.where(packed < form.rows, packed, -1)
+    channel, is_up = packed // 16 * 8 + packed % 8, packed // 8 % 2
+    return torch.where(channel < form.rows // 2, channel + is_up * (form.rows // 2), -1)
+
+
+def _nibble_order(dtype: torch.dtype, device: torch.device) -> Tensor:
+    """The column behind each of 32 nibbles. INT8 unpacks by masks, FP8 by table look-up."""
+    columns = torch.arange(32, device=device).view(2, 4, 4)  # half, word, byte
+    return (columns.permute(1, 2, 0) if dtype == torch.int8 else columns.permute(1, 0, 2)).flatten()
+
+
+def pack_codes(codes: Tensor, dtype: torch.dtype) -> Tensor:
+    """Padded codes [..., N, K], one in each byte, to blocks."""
+    ordered = codes.unflatten(-1, (-1, 32))[..., _nibble_order(dtype, codes.device)].flatten(-2)
+    rows = pack_nibbles(ordered).unflatten(-1, (-1, BLOCK_COLUMNS // 2))
+    return rows.unflatten(-3, (-1, BLOCK_ROWS)).transpose(-2, -3)
+
+
+def unpack_codes(blocks: Tensor, dtype: torch.dtype) -> Tensor:
+    """The inverse of `pack_codes`."""
+    ordered = unpack_nibbles(blocks.transpose(-2, -3).flatten(-2).flatten(-3, -2))
+    return ordered.unflatten(-1, (-1, 32))[..., _nibble_order(dtype, blocks.device).argsort()].flatten(-2)
+
+
+def pack_group_scales(words: Tensor) -> Tensor:
+    """[..., N, G] to blocks, in which rows r and r + 8 are neighbours: a thread needs just those two."""
+    return words.unflatten(-2, (-1, BLOCK_ROWS // 16, 2, 8)).movedim(-1, -4).transpose(-1, -2).flatten(-3)
+
+
+def unpack_group_scales(blocks: Tensor) -> Tensor:
+    """The inverse of `pack_group_scales`."""
+    return blocks.unflatten(-1, (BLOCK_ROWS // 16, 8, 2)).transpose(-1, -2).movedim(-4, -1).flatten(-5, -2)

@@ -1,0 +1,198 @@
+"""The ops that the plugin calls. Each runs its Triton kernels, or its PyTorch reference if asked to.
+
+`quantize`, `rms_norm_quant` and `linear` are opaque to torch.compile. `moe` runs inside vLLM's own opaque op.
+A dynamic activation scale is float32 [..., 1]; a static one has one element.
+"""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from . import dense, experts, rows
+from . import reference as references
+from .preparation import prepare
+from .weights import KernelWeight, WeightFormat
+
+__all__ = ["linear", "moe", "moe_scratch_bytes", "prepare", "quantize", "rms_norm_quant"]
+
+_LIBRARY = torch.library.Library("w4a8", "FRAGMENT")
+
+
+def _register(name: str, run: Callable[..., object], fake: Callable[..., object]) -> None:
+    # Not `torch.library.custom_op`, whose wrappers cost more than a decode kernel takes to run.
+    _LIBRARY.define(name + torch.library.infer_schema(run, mutates_args=()))
+    _LIBRARY.impl(name, run, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"w4a8::{name}", fake, lib=_LIBRARY)
+
+
+def quantize(
+    x: Tensor, dtype: torch.dtype, static_scale: Tensor | None = None, reference: bool = False
+) -> tuple[Tensor, Tensor]:
+    """Quantize x [..., K] to INT8 or FP8, row by row unless there is a static scale. Returns (q, scale)."""
+    q, scale, _, _ = torch.ops.w4a8.quantize_rows(x, None, None, 0.0, False, dtype, static_scale, False, reference)
+    return q, scale if static_scale is None else static_scale
+
+
+def rms_norm_quant(
+    x: Tensor,
+    residual: Tensor | None,
+    weight: Tensor,
+    eps: float,
+    plus_one: bool,
+    dtype: torch.dtype,
+    static_scale: Tensor | None = None,
+    keep_normed: bool = True,
+    reference: bool = False,
+) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
+    """Residual add, RMSNorm and `quantize` in one pass. Returns (q, scale, normed values, new residual)."""
+    q, scale, normed, total = torch.ops.w4a8.quantize_rows(
+        x, residual, weight, eps, plus_one, dtype, static_scale, keep_normed, reference
+    )
+    scale = scale if static_scale is None else static_scale
+    return q, scale, normed if keep_normed else None, None if residual is None else total
+
+
+def _quantize_rows_outputs(
+    x: Tensor,
+    residual: Tensor | None,
+    weight: Tensor | None,
+    eps: float,
+    plus_one: bool,
+    dtype: torch.dtype,
+    static_scale: Tensor | None,
+    keep_normed: bool,
+    reference: bool,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """An op cannot return None, so an output that is not wanted is empty."""
+    return (
+        x.new_empty(x.shape, dtype=dtype),
+        x.new_empty((*x.shape[:-1], 1) if static_scale is None else 0, dtype=torch.float32),
+        x.new_empty(x.shape if keep_normed else 0),
+        x.new_empty(0 if residual is None else x.shape),
+    )
+
+
+def _quantize_rows(
+    x: Tensor,
+    residual: Tensor | None,
+    weight: Tensor | None,
+    eps: float,
+    plus_one: bool,
+    dtype: torch.dtype,
+    static_scale: Tensor | None,
+    keep_normed: bool,
+    reference: bool,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    if weight is not None and weight.shape != x.shape[-1:]:
+        raise ValueError(f"a norm weight of shape {tuple(weight.shape)} does not fit rows of {x.shape[-1]}")
+    if residual is not None and residual.shape != x.shape:
+        raise ValueError(f"the residual has shape {tuple(residual.shape)}, the input {tuple(x.shape)}")
+    if static_scale is not None:
+        _check_scale(static_scale, 1, "static")
+    outputs = _quantize_rows_outputs(x, residual, weight, eps, plus_one, dtype, static_scale, keep_normed, reference)
+    if not reference:
+        rows.quantize_rows(x, residual, weight, eps, plus_one, static_scale, *outputs)
+        return outputs
+    normed, total = (x, None) if weight is None else references.rms_norm(x, residual, weight, eps, plus_one)
+    for output, value in zip(outputs, (*references.quantize(normed, dtype, static_scale), normed, total), strict=True):
+        if output.numel() and value is not None:
+            output.copy_(value)
+    return outputs
+
+
+_register("quantize_rows", _quantize_rows, _quantize_rows_outputs)
+
+
+def linear(q: Tensor, scale: Tensor, weight: KernelWeight, bias: Tensor | None, out_dtype: torch.dtype) -> Tensor:
+    """(q * scale) [..., K] times the weight transposed, plus the bias."""
+    form = weight.format
+    _check_input(q, form)
+    tensors = weight.values, weight.group_scales, weight.channel_scales
+    return torch.ops.w4a8.linear(
+        q, scale, *tensors, bias, form.rows, form.group_size, form.exact, form.backend, out_dtype
+    )
+
+
+def _linear(
+    q: Tensor,
+    scale: Tensor,
+    values: Tensor,
+    group_scales: Tensor,
+    channel_scales: Tensor,
+    bias: Tensor | None,
+    outputs: int,
+    group_size: int,
+    exact: bool,
+    backend: str,
+    out_dtype: torch.dtype,
+) -> Tensor:
+    form = WeightFormat(1, outputs, q.shape[-1], group_size, q.dtype, False, backend, exact, 0.0)
+    weight, flat = KernelWeight(values, group_scales, channel_scales, form), q.reshape(-1, q.shape[-1])
+    _check_scale(scale, len(flat), "activation")
+    run = references.linear if form.reference else dense.linear
+    return run(flat, scale, weight, bias, out_dtype).view(*q.shape[:-1], outputs)
+
+
+_register("linear", _linear, lambda q, *a: q.new_empty((*q.shape[:-1], a[5]), dtype=a[-1]))
+
+
+def moe_scratch_bytes(
+    tokens: int, top_k: int, gate_up: KernelWeight, down: KernelWeight, out_dtype: torch.dtype
+) -> int:
+    """The scratch memory that `moe` needs for this many tokens, or for any fewer."""
+    if gate_up.format.reference:
+        return 0
+    return experts.scratch_bytes(tokens, top_k, gate_up.format, down.format, out_dtype)
+
+
+def moe(
+    q: Tensor,
+    scale: Tensor,
+    gate_up: KernelWeight,
+    down: KernelWeight,
+    topk_ids: Tensor,
+    topk_weights: Tensor,
+    out: Tensor,
+    expert_map: Tensor | None = None,
+    down_input_scale: Tensor | None = None,
+    scratch: Tensor | None = None,
+) -> None:
+    """Write the experts' weighted sum for (q * scale) [M, H] into `out` [M, H]; see `reference.moe`.
+
+    An id that is out of range, or that `expert_map` takes to -1, adds zero. `down_input_scale` is static, for
+    all experts or for each. `scratch` is uint8, of `moe_scratch_bytes`; what it holds does not matter.
+    """
+    first, second = gate_up.format, down.format
+    _check_input(q, first)
+    _check_scale(scale, len(q), "activation")
+    if not first.gated or (first.experts, first.rows // 2, first.dtype, first.reference) != (
+        second.experts,
+        second.columns,
+        second.dtype,
+        second.reference,
+    ):
+        raise ValueError(f"these are not a gate/up weight and its down weight: {first} and {second}")
+    if len(topk_ids) != len(q) or topk_ids.shape != topk_weights.shape or out.shape != (len(q), second.rows):
+        raise ValueError(
+            f"{len(q)} tokens do not fit ids {tuple(topk_ids.shape)}, router weights "
+            f"{tuple(topk_weights.shape)} and output {tuple(out.shape)}"
+        )
+    if down_input_scale is not None:
+        _check_scale(down_input_scale, first.experts, "down projection's input")
+    if first.reference:
+        references.moe(q, scale, gate_up, down, topk_ids, topk_weights, out, expert_map, down_input_scale)
+    else:
+        experts.moe(q, scale, gate_up, down, topk_ids, topk_weights, out, expert_map, down_input_scale, scratch)
+
+
+def _check_input(q: Tensor, form: WeightFormat) -> None:
+    if q.dtype != form.dtype or q.shape[-1] != form.columns:
+        raise ValueError(f"the weight takes {form.dtype} rows of {form.columns}, not {q.dtype} of {q.shape[-1]}")
+
+
+def _check_scale(scale: Tensor, count: int, what: str) -> None:
+    if scale.dtype != torch.float32 or scale.numel() not in (1, count):
+        raise ValueError(
+            f"the {what} scale must be float32 with 1 or {count} elements, not {scale.dtype} {tuple(scale.shape)}"
+        )

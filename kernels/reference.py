@@ -1,0 +1,121 @@
+"""Every op in plain PyTorch, with the kernels' arithmetic. This is their specification, and the CPU path.
+
+A reference weight is held already expanded to 8 bits, twice the size of the packed one:
+`values` [E, N, K], `channel_scales` [E, N], and float32 `group_scales` [E, N, G] (empty unless exact).
+"""
+
+import functools
+
+import torch
+from torch import Tensor
+
+from .weights import KernelWeight
+
+FP8 = torch.float8_e4m3fn
+LARGEST = {torch.int8: 127.0, FP8: 448.0}
+SMALLEST_SCALE = 1e-30  # an all-zero row gets this scale and exact zeros
+
+
+def quantize(x: Tensor, dtype: torch.dtype, static_scale: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    """x ≈ q * scale. Without a static scale each row gets its own, which is NaN if the row holds one."""
+    x, largest = x.float(), LARGEST[dtype]
+    if static_scale is None:
+        scale = (x.abs().amax(-1, keepdim=True) * (1 / largest)).clamp(min=SMALLEST_SCALE)
+    else:
+        scale = static_scale
+    scaled = (x * scale.reciprocal()).clamp_(-largest, largest)
+    return (scaled.round_() if dtype == torch.int8 else scaled).to(dtype), scale
+
+
+def rms_norm(
+    x: Tensor, residual: Tensor | None, weight: Tensor, eps: float, plus_one: bool
+) -> tuple[Tensor, Tensor | None]:
+    """The normed values and the new residual, rounded where vLLM's own norms round them."""
+    total = x.float() if residual is None else x.float() + residual.float()
+    unit = total * torch.rsqrt(total.square().mean(-1, keepdim=True) + eps)
+    normed = unit * (weight.float() + 1) if plus_one else unit.to(weight.dtype).float() * weight.float()
+    return normed.to(x.dtype), None if residual is None else total.to(x.dtype)
+
+
+@functools.cache
+def _cpu_has_int8_products() -> bool:
+    # Without VNNI, PyTorch's integer product is either slow or saturates.
+    return torch.backends.cpu.get_cpu_capability() == "AVX512" and torch.cpu._is_vnni_supported()
+
+
+def dot(q: Tensor, values: Tensor) -> Tensor:
+    """q [M, K] times values [N, K] transposed, as float32. INT8 sums are exact until that last rounding."""
+    if q.dtype != torch.int8:
+        return q.float() @ values.float().T
+    if q.is_cpu and _cpu_has_int8_products():
+        return torch._int_mm(q.contiguous(), values.contiguous().T).float()
+    # 1024 products of bytes sum exactly in float32.
+    pieces = zip(q.split(1024, -1), values.split(1024, -1), strict=True)
+    return torch.stack([(a.float() @ b.float().T).int() for a, b in pieces]).sum(0).float()
+
+
+def scaled_mm(
+    q: Tensor,
+    scale: Tensor,
+    values: Tensor,
+    channel_scales: Tensor,
+    bias: Tensor | None,
+    out_dtype: torch.dtype,
+) -> Tensor:
+    """An 8-bit linear: q [..., K] with its scale, against values [N, K] with a scale for each channel."""
+    y = dot(q.reshape(-1, q.shape[-1]), values) * channel_scales.reshape(-1) * scale.reshape(-1, 1)
+    return (y if bias is None else y + bias).to(out_dtype).view(*q.shape[:-1], len(values))
+
+
+def _product(q: Tensor, scale: Tensor, weight: KernelWeight, expert: int) -> Tensor:
+    values = weight.values[expert]
+    if weight.format.exact:
+        size, scales = weight.format.group_size, weight.group_scales[expert]
+        total = q.new_zeros((len(q), len(values)), dtype=torch.float32)
+        for group, (a, b) in enumerate(zip(q.split(size, -1), values.split(size, -1), strict=True)):
+            total += dot(a, b) * scales[:, group]
+    else:
+        total = dot(q, values)
+    return total.mul_(weight.channel_scales[expert]).mul_(scale.reshape(-1, 1))
+
+
+def linear(q: Tensor, scale: Tensor, weight: KernelWeight, bias: Tensor | None, out_dtype: torch.dtype) -> Tensor:
+    """q [M, K] with its scale, times the weight transposed, plus the bias."""
+    y = _product(q, scale, weight, 0)
+    return (y if bias is None else y + bias).to(out_dtype)
+
+
+def moe(
+    q: Tensor,
+    scale: Tensor,
+    gate_up: KernelWeight,
+    down: KernelWeight,
+    topk_ids: Tensor,
+    topk_weights: Tensor,
+    out: Tensor,
+    expert_map: Tensor | None,
+    down_input_scale: Tensor | None,
+) -> None:
+    """out[m] = sum over j of weight[m, j] * down(quantize(silu(gate(x[m])) * up(x[m]))), expert ids[m, j].
+
+    The intermediate and each term are rounded to the output's type; terms are added in float32, in order.
+    """
+    (tokens, top_k), experts = topk_ids.shape, gate_up.format.experts
+    ids, weights = topk_ids.flatten().long(), topk_weights.flatten().float()
+    if expert_map is not None:
+        known = (ids >= 0) & (ids < len(expert_map))
+        ids = torch.where(known, expert_map[ids * known], -1)
+    scale = scale.reshape(-1).expand(tokens)
+    terms = out.new_zeros((tokens * top_k, out.shape[-1]))
+    for expert in ids[(ids >= 0) & (ids < experts)].unique().tolist():
+        slots = (ids == expert).nonzero()[:, 0]
+        rows = slots // top_k
+        gate, up = _product(q[rows], scale[rows], gate_up, expert).chunk(2, -1)
+        hidden = (torch.nn.functional.silu(gate) * up).to(out.dtype)
+        static = None if down_input_scale is None else down_input_scale.reshape(-1).expand(experts)[expert]
+        hidden_q, hidden_scale = quantize(hidden, q.dtype, static)
+        terms[slots] = _product(hidden_q, hidden_scale * weights[slots, None], down, expert).to(out.dtype)
+    total = torch.zeros_like(out, dtype=torch.float32)
+    for term in terms.view(tokens, top_k, out.shape[-1]).unbind(1):
+        total += term
+    out.copy_(total)
