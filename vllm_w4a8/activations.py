@@ -1,0 +1,48 @@
+"""Our side of vLLM's `QuantizedActivation` contract."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from vllm.model_executor.layers.fusion.quant_activation import QuantizedActivation
+from vllm.model_executor.layers.quantization.utils.quant_utils import (
+    QuantKey,
+    kFp8DynamicTokenSym,
+    kFp8StaticTensorSym,
+    kInt8DynamicTokenSym,
+    kInt8StaticTensorSym,
+)
+
+# By type, and by whether the scale is static.
+QUANT_KEYS: dict[tuple[torch.dtype, bool], QuantKey] = {
+    (torch.int8, False): kInt8DynamicTokenSym,
+    (torch.int8, True): kInt8StaticTensorSym,
+    (torch.float8_e4m3fn, False): kFp8DynamicTokenSym,
+    (torch.float8_e4m3fn, True): kFp8StaticTensorSym,
+}
+
+
+@dataclass(slots=True)
+class NormedActivation(QuantizedActivation):
+    """A norm's output. It has no other part of a tensor's interface, so a stray reader fails loudly."""
+
+    unquantized: Tensor | None  # kept only for a router
+
+    @property
+    def shape(self) -> torch.Size:
+        """Attention modules read this before they call their projection."""
+        return self.orig_shape
+
+
+def attach(x: Tensor, activation: QuantizedActivation) -> Tensor:
+    """A view of `x` that carries its quantized twin through code that takes only tensors.
+
+    Any op on the view drops the twin, so it cannot go stale. This is for use inside opaque ops.
+    """
+    view = x.view(x.shape)
+    view.w4a8_twin = activation  # type: ignore[attr-defined]
+    return view
+
+
+def attached(x: Tensor) -> QuantizedActivation | None:
+    return None if torch.compiler.is_compiling() else getattr(x, "w4a8_twin", None)

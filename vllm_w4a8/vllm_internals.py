@@ -1,0 +1,62 @@
+"""Every private name of vLLM's that the plugin uses. tests/test_vllm_internals.py fails when one moves."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor, nn
+from vllm import _custom_ops
+from vllm.model_executor.layers.fused_moe.modular_kernel import FusedMoEExpertsModular
+from vllm.model_executor.layers.fused_moe.runner import moe_runner
+
+cutlass_scaled_mm = _custom_ops.cutlass_scaled_mm
+
+
+def _never(*args: Any) -> bool:
+    return False
+
+
+class ModularExperts(FusedMoEExpertsModular):
+    """Answers the abstract queries by which vLLM picks among its own experts. Ours are never picked so."""
+
+    _supports_current_device = staticmethod(_never)
+    _supports_no_act_and_mul = staticmethod(_never)
+    _supports_quant_scheme = staticmethod(_never)
+    _supports_activation = staticmethod(_never)
+    _supports_parallel_config = staticmethod(_never)
+
+
+def set_input_quant_key(layer: nn.Module, key: Any) -> None:
+    """Advertise the `QuantizedActivation` that a layer takes; `get_input_quant_key` reads it back."""
+    layer._input_quant_key = key
+
+
+def expert_routing_tables(experts: Any) -> tuple[Tensor, Tensor, Tensor] | None:
+    return experts._expert_routing_tables()
+
+
+def replace_moe_op(runner: Any, op: Callable[..., Any]) -> None:
+    """Make one `MoERunner` call `op` where it calls `torch.ops.vllm.moe_forward`."""
+    runner._forward_entry = op
+
+
+def moe_op(runner: Any) -> Callable[..., Any]:
+    return runner._forward_entry
+
+
+def find_moe_runner(layer_name: Any) -> Any:
+    """The `MoERunner` that the `layer_name` argument of a MoE op stands for."""
+    return moe_runner.get_layer_from_name(moe_runner._resolve_layer_name(layer_name))
+
+
+def run_moe(
+    runner: Any, x: Tensor, router_logits: Tensor, shared_input: Tensor | None, input_ids: Tensor | None
+) -> Tensor | tuple[Tensor, Tensor]:
+    """The body of vLLM's MoE op: router, shared experts and routed experts."""
+    return runner._forward_impl(x, router_logits, shared_input, input_ids)
+
+
+def rename_pattern(pattern: str, mapper: Any) -> str | None:
+    """A regular expression over a checkpoint's module names, rewritten for the model's."""
+    from vllm.model_executor.layers.quantization.compressed_tensors import compressed_tensors
+
+    return compressed_tensors._map_regex_target(pattern, mapper)
