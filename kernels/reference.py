@@ -43,13 +43,24 @@ def _cpu_has_int8_products() -> bool:
     return torch.backends.cpu.get_cpu_capability() == "AVX512" and torch.cpu._is_vnni_supported()
 
 
+def _widen_fp8(values: Tensor) -> Tensor:
+    """`values.float()` for finite values, which a CPU would convert one at a time."""
+    if not values.is_cpu:
+        return values.float()
+    # With its sign left at the top, an FP8 number's bits are those of a float16 that is 256 times smaller.
+    bits = values.view(torch.int8).short().bitwise_left_shift_(7).bitwise_and_(~0x4000)
+    return bits.view(torch.float16).float().mul_(256)
+
+
 def dot(q: Tensor, values: Tensor) -> Tensor:
     """q [M, K] times values [N, K] transposed, as float32. INT8 sums are exact until that last rounding."""
     if q.dtype != torch.int8:
-        return q.float() @ values.float().T
+        return q.float() @ _widen_fp8(values).T
     if q.is_cpu and _cpu_has_int8_products():
         return torch._int_mm(q.contiguous(), values.contiguous().T).float()
     # 1024 products of bytes sum exactly in float32.
+    if q.shape[-1] <= 1024:
+        return q.float() @ values.float().T
     pieces = zip(q.split(1024, -1), values.split(1024, -1), strict=True)
     return torch.stack([(a.float() @ b.float().T).int() for a, b in pieces]).sum(0).float()
 
