@@ -5,6 +5,9 @@ This file does not import vLLM: the kernel tests run without it.
 
 import os
 
+if "PYTEST_XDIST_WORKER" in os.environ:  # PyTorch reads this as it is imported
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
+
 import pytest
 import torch
 

@@ -28,9 +28,7 @@ def test_architecture(tmp_path, architecture):
 
 
 def test_sliding_window(tmp_path):
-    layer_types = ["sliding_attention", "full_attention"]
-    write_model(tmp_path, "qwen3", use_sliding_window=True, sliding_window=20, layer_types=layer_types)
-    with engine(tmp_path, **SMALL_STEPS) as llm:
+    with engine(write_model(tmp_path, "mistral", sliding_window=20), **SMALL_STEPS) as llm:
         assert_equals_transformers(llm, tmp_path)
 
 

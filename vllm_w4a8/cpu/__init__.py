@@ -5,16 +5,16 @@ vLLM imports this module in every process, so it imports nothing heavy.
 
 import os
 
-__all__ = ["enabled"]
+__all__ = ["SWITCH", "enabled"]
 
-_SWITCH = "W4A8_CPU"
+SWITCH = "W4A8_CPU"
 
 
 def enabled() -> bool:
     """Whether the user has asked for CPU mode."""
-    value = os.environ.get(_SWITCH, "")
+    value = os.environ.get(SWITCH, "")
     if value not in ("", "0", "1"):
-        raise ValueError(f"{_SWITCH} must be 1 (run on the CPU) or 0, not {value!r}")
+        raise ValueError(f"{SWITCH} must be 1 (run on the CPU) or 0, not {value!r}")
     return value == "1"
 
 

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from vllm.model_executor.layers.fused_moe.activation import MoEActivation
 from vllm.model_executor.layers.fused_moe.experts.cpu_moe import CPUUnquantizedExperts
 
+from vllm_w4a8.cpu.linear import linear
 from vllm_w4a8.cpu.torch_platform import unsupported
 
 _GATES: dict[MoEActivation, Callable[[torch.Tensor], torch.Tensor]] = {
@@ -47,8 +48,8 @@ def apply(
     for expert in topk_ids[topk_ids >= 0].unique().tolist():
         tokens, choices = (topk_ids == expert).nonzero(as_tuple=True)
         bias1, bias2 = (None if bias is None else bias[expert] for bias in (self.w1_bias, self.w2_bias))
-        gate, up = F.linear(hidden_states[tokens], w1[expert], bias1).chunk(2, dim=-1)
-        rows = F.linear(_GATES[activation](gate) * up, w2[expert], bias2).float()
+        gate, up = linear(hidden_states[tokens], w1[expert], bias1).chunk(2, dim=-1)
+        rows = linear(_GATES[activation](gate) * up, w2[expert], bias2).float()
         if not apply_router_weight_on_input:
             rows *= topk_weights[tokens, choices, None]
         total.index_add_(0, tokens, rows)

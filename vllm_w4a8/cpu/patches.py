@@ -1,6 +1,7 @@
 """Every name that CPU mode replaces inside vLLM. It uses private vLLM names nowhere else."""
 
 import functools
+import operator
 import pkgutil
 from collections.abc import Callable
 from typing import Any
@@ -10,6 +11,7 @@ import torch.nn.functional as F
 from vllm.model_executor.layers.rotary_embedding.base import RotaryEmbedding
 
 from vllm_w4a8.cpu import experts, runner_ops
+from vllm_w4a8.cpu.linear import linear
 
 
 def _do_nothing(*args: Any, **kwargs: Any) -> None:
@@ -40,10 +42,13 @@ _PASSES = "vllm.compilation.passes"
 REPLACEMENTS: list[tuple[str, str, Callable[..., Any]]] = [
     *(("vllm._cpu_ops", op.__name__, op) for op in _RUNNER_OPS),
     ("vllm._cpu_ops", "cpu_attn_get_scheduler_metadata", _do_nothing),
+    (f"{_LAYERS}.utils", "cpu_unquantized_gemm", lambda layer, *operands: linear(*operands)),
     (f"{_LAYERS}.rotary_embedding.base:RotaryEmbedding", "forward_cpu", RotaryEmbedding.forward_native),
     (f"{_LAYERS}.fused_moe.runner.moe_runner:MoERunner", "_select_forward", _opaque_moe_op),
     (_EXPERTS, "process_weights_after_loading", experts.prepare_weights),
     (_EXPERTS, "apply", experts.apply),
+    # vLLM inspects a model class in a new interpreter, which takes many seconds, only to keep CUDA unstarted.
+    ("vllm.model_executor.models.registry", "_run_in_subprocess", operator.call),
     # This pass only removes copies, and names CUDA ops.
     (f"{_PASSES}.utility.fix_functionalization:FixFunctionalizationPass", "__call__", _do_nothing),
 ]

@@ -18,6 +18,13 @@ def unsupported(feature: str) -> NotImplementedError:
 class TorchCpuPlatform(CpuPlatform):
     """vLLM's CPU platform without its compiled kernels, which the CUDA wheel lacks."""
 
+    # vLLM compiles a few helper functions even in eager mode. Inductor would need a C++ compiler for them.
+    simple_compile_backend = "eager"
+
+    @classmethod
+    def get_compile_backend(cls) -> str:
+        return "inductor"
+
     @classmethod
     def get_cpu_architecture(cls) -> CpuArchEnum:
         # For an architecture that it does not know, vLLM takes its portable paths.

@@ -32,10 +32,10 @@ class TorchCpuWorker(CPUWorker):
         return super().determine_available_memory()
 
     def _default_kv_cache_bytes(self) -> int:
-        """1 GiB: less if a full batch cannot fill that, more if one request of a length asked for needs it."""
-        layers = self.get_kv_cache_spec().values()
+        """1 GiB: less if a full batch cannot fill that, more if an explicit `max_model_len` needs it."""
+        layers = self.get_kv_cache_layer_configs().values()
         request = sum(layer.max_memory_usage_bytes(self.vllm_config) for layer in layers)
-        null_block = sum(layer.page_size_bytes for layer in layers)
+        null_block = sum(layer.spec.page_size_bytes for layer in layers)
         size = min(DEFAULT_KV_CACHE_BYTES, request * self.scheduler_config.max_num_seqs + null_block)
         fit_length_to_cache = self.model_config.original_max_model_len == -1
         return size if fit_length_to_cache else max(size, request + null_block)
