@@ -3,7 +3,8 @@
 from pathlib import Path
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 VOCAB_SIZE = 512
 
@@ -59,6 +60,20 @@ def write_model(directory, architecture, *, dtype=torch.bfloat16, seed=0, **over
                 parameter.normal_(std=parameter.shape[-1] ** -0.5, generator=generator)
     model.to(dtype).save_pretrained(directory)
     return Path(directory)
+
+
+def write_tokenizer(directory, chat_template=None) -> None:
+    """Add a tokenizer to a checkpoint. Token `i` is the word `w<i>`; any other word is token 0."""
+    tokenizer = Tokenizer(models.WordLevel({f"w{token}": token for token in range(VOCAB_SIZE)}, "w0"))
+    tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    PreTrainedTokenizerFast(tokenizer_object=tokenizer, chat_template=chat_template).save_pretrained(
+        directory
+    )
+
+
+def words(tokens) -> str:
+    """The text that `write_tokenizer`'s tokenizer reads as `tokens`."""
+    return " ".join(f"w{token}" for token in tokens)
 
 
 def random_tokens(length, seed=0) -> list[int]:

@@ -1,0 +1,91 @@
+"""Load a model at W4A8, and print its answer to one question, the memory saved and the speed."""
+
+import argparse
+import os
+import time
+from typing import TYPE_CHECKING
+
+from . import cpu
+
+if TYPE_CHECKING:
+    from vllm import LLM
+
+    from .report import Report
+
+_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
+_PROMPT = "In two sentences, why is the sky blue?"
+_CONTEXT_TOKENS, _ANSWER_TOKENS = 1024, 128
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", nargs="?", default=_MODEL, help="folder or hub name (default: %(default)s)")
+    parser.add_argument("--prompt", default=_PROMPT, help="the question (default: %(default)r)")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    if not arguments.prompt.strip():
+        raise ValueError("the prompt is empty")
+    device = _choose_device()
+    print(f"Loading {arguments.model} on {device}. A first run can take a few minutes.", flush=True)
+    os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
+    os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # `report` reads the model in this process
+    from vllm import LLM
+    from vllm.distributed import cleanup_dist_env_and_memory
+
+    from .options import NAME
+    from .report import report
+
+    llm = LLM(
+        arguments.model,
+        quantization=NAME,
+        max_model_len=_CONTEXT_TOKENS,
+        max_num_seqs=1,
+        kv_cache_memory_bytes=2**30,
+        gpu_memory_utilization=0.1,  # the share that must be free at start-up
+    )
+    try:
+        (summary,) = llm.apply_model(report)
+        print(f"\n{summary}\n\n> {arguments.prompt}", flush=True)
+        _ask(llm, arguments.prompt, 2)  # warms up, and leaves the prompt in the prefix cache
+        answer, tokens, seconds = _ask(llm, arguments.prompt, _ANSWER_TOKENS)
+    finally:
+        llm.llm_engine.engine_core.shutdown()
+        cleanup_dist_env_and_memory()
+    print(f"{answer.strip()}\n\nMemory: {_describe_memory(summary)}")
+    print(f"Speed:  {tokens / seconds:.1f} tokens/s on {device} (one request, {tokens} tokens)")
+
+
+def _choose_device() -> str:
+    """Name the device. Only the demo turns CPU mode on by itself, and not against `W4A8_CPU=0`."""
+    if cpu.enabled():
+        return "the CPU"
+    import torch
+
+    if torch.cuda.is_available():
+        return torch.cuda.get_device_name()
+    if os.environ.get(cpu.SWITCH):
+        raise ValueError(f"PyTorch finds no GPU, and {cpu.SWITCH}=0 rules out the CPU")
+    print(f"PyTorch finds no GPU, so the demo sets {cpu.SWITCH}=1: the same arithmetic, far slower.")
+    os.environ[cpu.SWITCH] = "1"
+    return "the CPU"
+
+
+def _ask(llm: "LLM", prompt: str, max_tokens: int) -> tuple[str, int, float]:
+    """The greedy answer, its length in tokens, and the seconds that it took."""
+    from vllm import SamplingParams
+
+    params = SamplingParams(temperature=0, max_tokens=max_tokens)
+    start = time.perf_counter()
+    if llm.get_tokenizer().chat_template:
+        (output,) = llm.chat([{"role": "user", "content": prompt}], params, use_tqdm=False)
+    else:
+        (output,) = llm.generate(prompt, params, use_tqdm=False)
+    return output.outputs[0].text, len(output.outputs[0].token_ids), time.perf_counter() - start
+
+
+def _describe_memory(summary: "Report") -> str:
+    saved = summary.bytes_unquantized - summary.bytes_packed
+    text = f"{saved / 2**30:.2f} GiB saved, {saved / summary.bytes_unquantized:.0%} of the 16-bit weights"
+    if cpu.enabled():
+        text += f", on a GPU. CPU mode keeps INT4 in whole bytes: {summary.bytes_held / 2**30:.2f} GiB in all"
+    return text
