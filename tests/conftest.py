@@ -15,6 +15,7 @@ ON_GPU = os.environ.get("W4A8_CPU") != "1" and torch.cuda.is_available()
 
 if not ON_GPU:
     os.environ["W4A8_CPU"] = "1"
+    os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported
 os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
 os.environ["VLLM_NO_USAGE_STATS"] = "1"
 os.environ.setdefault("VLLM_HOST_IP", "127.0.0.1")
