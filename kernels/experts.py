@@ -1,0 +1,102 @@
+"""A MoE layer on the GPU: sort, gate/up product, quantize, down product, sum.
+
+No step waits for the host, and on Hopper each starts while the one before is ending.
+"""
+
+import math
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from . import plans
+from .hopper import route as hopper_route
+from .multiply import multiply
+from .portable import route as portable_route
+from .portable.combine import combine
+from .portable.rows import quantize_rows
+from .product import Product
+from .routing import Chosen, Logits, Schedule, most_tiles
+from .weights import KernelWeight, WeightFormat, round_up
+
+Part = tuple[tuple[int, ...], torch.dtype]
+_ALIGNMENT = 256
+
+
+def _sorts_on_hopper(gate_up: WeightFormat) -> bool:
+    return gate_up.backend == "hopper" and gate_up.experts <= hopper_route.MOST_EXPERTS
+
+
+def fuses_top_k(gate_up: WeightFormat, experts_in_router: int, top_k: int) -> bool:
+    fits = experts_in_router <= hopper_route.MOST_EXPERTS and top_k <= hopper_route.MOST_CHOICES
+    return fits and _sorts_on_hopper(gate_up)
+
+
+def _parts(slots: int, tile_rows: int, down: WeightFormat, dtype: torch.dtype) -> list[Part]:
+    """What the scratch holds. The last part is first the 16-bit intermediate and then the terms."""
+    return [
+        ((1 + most_tiles(slots, down.experts, tile_rows), 4), torch.int32),
+        *[((slots,), torch.int32)] * 3,
+        *[((slots,), torch.float32)] * 3,
+        ((slots, down.columns), down.dtype),
+        ((slots * max(down.rows, down.columns),), dtype),
+    ]
+
+
+def _size(part: Part) -> int:
+    return math.prod(part[0]) * part[1].itemsize
+
+
+def _cut(scratch: Tensor, parts: list[Part]) -> Iterator[Tensor]:
+    start = -scratch.data_ptr() % _ALIGNMENT
+    for part in parts:
+        yield scratch[start : start + _size(part)].view(part[1]).view(part[0])
+        start += round_up(_size(part), _ALIGNMENT)
+
+
+def scratch_bytes(tokens: int, top_k: int, down: WeightFormat, out_dtype: torch.dtype) -> int:
+    parts = _parts(tokens * top_k, 16, down, out_dtype)
+    return _ALIGNMENT + sum(round_up(_size(part), _ALIGNMENT) for part in parts)
+
+
+def moe(
+    q: Tensor,
+    scale: Tensor,
+    gate_up: KernelWeight,
+    down: KernelWeight,
+    routing: Chosen | Logits,
+    out: Tensor,
+    expert_map: Tensor | None,
+    down_input_scale: Tensor | None,
+    scratch: Tensor | None,
+    just_quantized: bool = False,
+    plan: plans.Plan | None = None,
+) -> None:
+    """See `ops.moe`. `just_quantized`: the last kernel launched made q and its scale, and nothing else."""
+    (tokens, top_k), form, dtype = routing.shape, down.format, out.dtype
+    slots, needed = tokens * top_k, scratch_bytes(tokens, top_k, form, dtype)
+    if scratch is None:
+        scratch = q.new_empty(needed, dtype=torch.uint8)
+    elif scratch.numel() < needed:
+        raise ValueError(f"{tokens} tokens need {needed} bytes of scratch, not {scratch.numel()}")
+    plan = plan or plans.for_experts(slots, gate_up.format, form, q.device)
+    rows, q = plan.tile_rows, q.contiguous()
+    tiles, positions, sources, ids, weights, row_scales, row_weights, hidden_q, wide = _cut(
+        scratch, _parts(slots, rows, form, dtype)
+    )
+    schedule = Schedule(form.experts, rows, tiles, positions, sources, row_scales, row_weights, Chosen(ids, weights))
+    if _sorts_on_hopper(gate_up.format):
+        hopper_route.run(routing, schedule, scale, expert_map, down_input_scale, just_quantized)
+    else:
+        assert isinstance(routing, Chosen)
+        portable_route.run(routing, schedule, scale, expert_map, down_input_scale)
+
+    static = down_input_scale is not None
+    hidden = hidden_q if static else wide[: hidden_q.numel()].view(hidden_q.shape)
+    first = Product(q, row_scales, gate_up, hidden, dtype, rows, tiles, sources, out_scales=down_input_scale)
+    multiply(first, plan.tiles[0])
+    if not static:
+        quantize_rows(hidden, None, None, 0.0, False, None, hidden_q, row_scales, factors=row_weights)
+    terms = wide[: slots * form.rows].view(slots, form.rows)
+    multiply(Product(hidden_q, row_weights if static else row_scales, down, terms, dtype, rows, tiles), plan.tiles[1])
+    combine(terms, positions, out)

@@ -15,7 +15,6 @@ from .weights import BLOCK_COLUMNS, SYMMETRIC_ZERO, round_up, unpack_nibbles
 UNIT = 16  # the multiplier that leaves `code - zero` as it is
 
 # Bounds on the squared error that folding adds, as a share of a group's own rounding error (scale² / 12).
-# Ordinary weights measure about 0.01 with INT8 and 0.06 with FP8.
 MATRIX_ERROR_BOUND = 0.2  # the mean over a matrix; one group in each row 8 times the others is about here
 ROW_ERROR_BOUND = 8.0  # the mean over its worst row; one group about 45 times the others
 
@@ -89,10 +88,12 @@ def row_errors(groups: Groups, multipliers: Tensor, channel_scales: Tensor, dtyp
     """For each row, the mean over its groups of folding's squared error over rounding's.
 
     Each group is measured against its own step, so an outsized group cannot hide what it does to the others.
+    FP8's rounding of the product is left out: it is as large as that of the activations, whatever the scales.
     """
     steps, used = groups.steps(), groups.scales != 0
     unit = torch.where(multipliers != 0, channel_scales[..., None] / groups.scales, 0)
-    miss = folded_values(steps, multipliers, dtype).float().mul_(unit[..., None]).sub_(steps)
+    values = folded_values(steps, multipliers, dtype if dtype == torch.int8 else torch.float32)
+    miss = values.float().mul_(unit[..., None]).sub_(steps)
     return (12 * miss.square_().mean(-1) * used).sum(-1) / used.sum(-1).clamp(min=1)
 
 

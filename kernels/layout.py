@@ -1,13 +1,13 @@
-"""The packed layout that the Triton kernels read, and its inverse.
+"""The packed layout that the GPU kernels read, and its inverse.
 
-    values          uint8   [E, N / 64, K / 128, 64, 64]   a contiguous 4 KiB block for 64 rows and 128 columns
-    group_scales    int16   [E, N / 64, K / group, 64]     multiplier * 16 + zero point
-                    int32   (if exact)                     a float32 scale with the zero point in its last 4 bits
+    values          uint8   [E, N / 64, K / 128, 4, 64, 16]  a contiguous 4 KiB block for 64 rows x 128 columns
+    group_scales    int16   [E, N / 64, K / group, 64]       multiplier * 16 + zero point
+                    int32   (if exact)                       a float32 scale, the zero point in its last 4 bits
     channel_scales  float32 [E, N]
 
-N and K are padded with zero weights. Sixteen bytes of a row hold 32 consecutive columns, ordered so that
-unpacking one 32-bit word gives a thread the two words that it feeds to the tensor core. In a gated weight,
-gate and up rows alternate in eights, so one thread ends up with both.
+N and K are padded with zero weights. In a block a row has 64 bytes, in four pieces of 16. Its word i holds
+columns 4i to 4i + 3 and the same 64 further on: the two words that one thread feeds to the tensor core. In a
+gated weight, gate and up rows alternate in eights, so one thread ends up with both.
 """
 
 import torch
@@ -26,22 +26,21 @@ def row_order(form: WeightFormat, device: torch.device) -> Tensor:
 
 
 def _nibble_order(dtype: torch.dtype, device: torch.device) -> Tensor:
-    """The column behind each of 32 nibbles. INT8 unpacks by masks, FP8 by table look-up."""
-    columns = torch.arange(32, device=device).view(2, 4, 4)  # half, word, byte
+    """The column behind each of a row's 128 nibbles. INT8 unpacks by masks, FP8 by table look-up."""
+    columns = torch.arange(BLOCK_COLUMNS, device=device).view(2, 16, 4)  # half, word, byte
     return (columns.permute(1, 2, 0) if dtype == torch.int8 else columns.permute(1, 0, 2)).flatten()
 
 
 def pack_codes(codes: Tensor, dtype: torch.dtype) -> Tensor:
     """Padded codes [..., N, K], one in each byte, to blocks."""
-    ordered = codes.unflatten(-1, (-1, 32))[..., _nibble_order(dtype, codes.device)].flatten(-2)
-    rows = pack_nibbles(ordered).unflatten(-1, (-1, BLOCK_COLUMNS // 2))
-    return rows.unflatten(-3, (-1, BLOCK_ROWS)).transpose(-2, -3)
+    ordered = codes.unflatten(-1, (-1, BLOCK_COLUMNS))[..., _nibble_order(dtype, codes.device)]
+    return pack_nibbles(ordered).unflatten(-1, (4, 16)).unflatten(-4, (-1, BLOCK_ROWS)).movedim(-4, -2)
 
 
 def unpack_codes(blocks: Tensor, dtype: torch.dtype) -> Tensor:
     """The inverse of `pack_codes`."""
-    ordered = unpack_nibbles(blocks.transpose(-2, -3).flatten(-2).flatten(-3, -2))
-    return ordered.unflatten(-1, (-1, 32))[..., _nibble_order(dtype, blocks.device).argsort()].flatten(-2)
+    ordered = unpack_nibbles(blocks.movedim(-2, -4).flatten(-5, -4).flatten(-2))
+    return ordered[..., _nibble_order(dtype, blocks.device).argsort()].flatten(-2)
 
 
 def pack_group_scales(words: Tensor) -> Tensor:

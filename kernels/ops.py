@@ -1,4 +1,4 @@
-"""The ops that the plugin calls. Each runs its Triton kernels, or its PyTorch reference if asked to.
+"""The ops that the plugin calls. Each runs its GPU kernels, or its PyTorch reference if asked to.
 
 `quantize`, `rms_norm_quant` and `linear` are opaque to torch.compile. `moe` runs inside vLLM's own opaque op.
 A dynamic activation scale is float32 [..., 1]; a static one has one element.
@@ -9,12 +9,14 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from . import dense, experts, rows
+from . import dense, experts
 from . import reference as references
+from .portable import rows
 from .preparation import prepare
+from .routing import Chosen, Logits
 from .weights import KernelWeight, WeightFormat
 
-__all__ = ["linear", "moe", "moe_scratch_bytes", "prepare", "quantize", "rms_norm_quant"]
+__all__ = ["fuses_top_k", "linear", "moe", "moe_scratch_bytes", "prepare", "quantize", "rms_norm_quant"]
 
 _LIBRARY = torch.library.Library("w4a8", "FRAGMENT")
 
@@ -92,7 +94,8 @@ def _quantize_rows(
         _check_scale(static_scale, 1, "static")
     outputs = _quantize_rows_outputs(x, residual, weight, eps, plus_one, dtype, static_scale, keep_normed, reference)
     if not reference:
-        rows.quantize_rows(x, residual, weight, eps, plus_one, static_scale, *outputs)
+        wanted = (output if output.numel() else None for output in outputs[1:])
+        rows.quantize_rows(x, residual, weight, eps, plus_one, static_scale, outputs[0], *wanted)
         return outputs
     normed, total = (x, None) if weight is None else references.rms_norm(x, residual, weight, eps, plus_one)
     for output, value in zip(outputs, (*references.quantize(normed, dtype, static_scale), normed, total), strict=True):
@@ -143,47 +146,62 @@ def moe_scratch_bytes(
     """The scratch memory that `moe` needs for this many tokens, or for any fewer."""
     if gate_up.format.reference:
         return 0
-    return experts.scratch_bytes(tokens, top_k, gate_up.format, down.format, out_dtype)
+    return experts.scratch_bytes(tokens, top_k, down.format, out_dtype)
+
+
+def fuses_top_k(gate_up: KernelWeight, experts_in_router: int, top_k: int) -> bool:
+    """Whether `moe` takes `Logits` with this weight."""
+    return gate_up.format.reference or experts.fuses_top_k(gate_up.format, experts_in_router, top_k)
 
 
 def moe(
-    q: Tensor,
-    scale: Tensor,
+    x: Tensor,
+    scale: Tensor | None,
     gate_up: KernelWeight,
     down: KernelWeight,
-    topk_ids: Tensor,
-    topk_weights: Tensor,
+    routing: Chosen | Logits,
     out: Tensor,
     expert_map: Tensor | None = None,
     down_input_scale: Tensor | None = None,
     scratch: Tensor | None = None,
+    input_scale: Tensor | None = None,
 ) -> None:
-    """Write the experts' weighted sum for (q * scale) [M, H] into `out` [M, H]; see `reference.moe`.
+    """Write the experts' weighted sum for (x * scale) [M, H] into `out` [M, H]; see `reference.moe`.
 
+    Without a `scale`, x is unquantized, and is quantized here: per token, or with the static `input_scale`.
     An id that is out of range, or that `expert_map` takes to -1, adds zero. `down_input_scale` is static, for
     all experts or for each. `scratch` is uint8, of `moe_scratch_bytes`; what it holds does not matter.
     """
-    first, second = gate_up.format, down.format
-    _check_input(q, first)
-    _check_scale(scale, len(q), "activation")
-    if not first.gated or (first.experts, first.rows // 2, first.dtype, first.reference) != (
-        second.experts,
-        second.columns,
-        second.dtype,
-        second.reference,
-    ):
-        raise ValueError(f"these are not a gate/up weight and its down weight: {first} and {second}")
-    if len(topk_ids) != len(q) or topk_ids.shape != topk_weights.shape or out.shape != (len(q), second.rows):
-        raise ValueError(
-            f"{len(q)} tokens do not fit ids {tuple(topk_ids.shape)}, router weights "
-            f"{tuple(topk_weights.shape)} and output {tuple(out.shape)}"
-        )
+    first = gate_up.format
+    _check_moe(len(x), gate_up, down, routing, out)
     if down_input_scale is not None:
         _check_scale(down_input_scale, first.experts, "down projection's input")
+    routing = routing.plain()  # now, so that no copy comes between the quantizing and the sort
+    expert_map = None if expert_map is None else expert_map.int().contiguous()
+    just_quantized = scale is None
+    if scale is None:
+        x, scale = quantize(x, first.dtype, input_scale, first.reference)
+    _check_input(x, first)
+    _check_scale(scale, len(x), "activation")
     if first.reference:
-        references.moe(q, scale, gate_up, down, topk_ids, topk_weights, out, expert_map, down_input_scale)
-    else:
-        experts.moe(q, scale, gate_up, down, topk_ids, topk_weights, out, expert_map, down_input_scale, scratch)
+        chosen = references.choose(routing) if isinstance(routing, Logits) else routing
+        references.moe(x, scale, gate_up, down, chosen.ids, chosen.weights, out, expert_map, down_input_scale)
+    elif len(x):
+        experts.moe(x, scale, gate_up, down, routing, out, expert_map, down_input_scale, scratch, just_quantized)
+
+
+def _check_moe(tokens: int, gate_up: KernelWeight, down: KernelWeight, routing: Chosen | Logits, out: Tensor) -> None:
+    first, second = gate_up.format, down.format
+    wanted = (first.experts, first.rows // 2, first.dtype, first.reference)
+    if not first.gated or wanted != (second.experts, second.columns, second.dtype, second.reference):
+        raise ValueError(f"these are not a gate/up weight and its down weight: {first} and {second}")
+    if routing.shape[0] != tokens or out.shape != (tokens, second.rows) or out.stride(1) != 1:
+        raise ValueError(
+            f"{tokens} tokens do not fit a routing of shape {routing.shape} and an output of shape "
+            f"{tuple(out.shape)} with strides {out.stride()}"
+        )
+    if isinstance(routing, Logits) and not fuses_top_k(gate_up, routing.logits.shape[1], routing.top_k):
+        raise ValueError(f"the {first.backend} kernels cannot choose {routing.top_k} of these experts themselves")
 
 
 def _check_input(q: Tensor, form: WeightFormat) -> None:
@@ -192,7 +210,7 @@ def _check_input(q: Tensor, form: WeightFormat) -> None:
 
 
 def _check_scale(scale: Tensor, count: int, what: str) -> None:
-    if scale.dtype != torch.float32 or scale.numel() not in (1, count):
+    if scale.dtype != torch.float32 or scale.numel() not in (1, count) or not scale.is_contiguous():
         raise ValueError(
-            f"the {what} scale must be float32 with 1 or {count} elements, not {scale.dtype} {tuple(scale.shape)}"
+            f"the {what} scale must be contiguous float32 with 1 or {count} elements, not {scale.dtype} {tuple(scale.shape)}"
         )

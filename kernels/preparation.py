@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from . import folding, layout
+from .device import capability
 from .folding import Groups
 from .reference import LARGEST
 from .weights import BLOCK_COLUMNS, BLOCK_ROWS, Int4Weight, KernelWeight, WeightFormat, round_up
@@ -18,7 +19,7 @@ def prepare(weight: Int4Weight, dtype: torch.dtype, gated: bool = False, kernels
     """Lay a weight out for activations of `dtype`, with folded scales unless folding would harm it.
 
     A gated weight has its gate rows first and then its up rows. `kernels` is "triton", "reference", or
-    "auto", which takes the Hopper loop for folded weights on such a card and Triton otherwise.
+    "auto", which takes the Hopper loop on such a card if the scales fold and both sizes are multiples of 16.
     """
     _check(weight, dtype, gated)
     if weight.codes.ndim == 2:
@@ -43,8 +44,8 @@ def prepare(weight: Int4Weight, dtype: torch.dtype, gated: bool = False, kernels
 
     exact, error = folding.harmful(errors), float(errors.mean(-1).max())
     if kernels == "auto":
-        on_hopper = device.type == "cuda" and torch.cuda.get_device_capability(device) == (9, 0)
-        kernels = "hopper" if on_hopper and not exact else "triton"
+        aligned = weight.rows % 16 == 0 and weight.columns % 16 == 0
+        kernels = "hopper" if capability(device) == 90 and aligned and not exact else "triton"
     form = WeightFormat(experts, weight.rows, weight.columns, size, dtype, gated, kernels, exact, error)
     if exact:
         multipliers.fill_(folding.UNIT)
@@ -94,7 +95,7 @@ def _pack(cut: Cut, multipliers: Tensor, channel_scales: Tensor, form: WeightFor
     order = layout.row_order(form, multipliers.device)
     blocks = (form.experts, form.padded_rows // BLOCK_ROWS)
     depth = form.padded_columns // BLOCK_COLUMNS
-    values = order.new_empty((*blocks, depth, BLOCK_ROWS, BLOCK_COLUMNS // 2), dtype=torch.uint8)
+    values = order.new_empty((*blocks, depth, 4, BLOCK_ROWS, 16), dtype=torch.uint8)
     word = torch.int32 if form.exact else torch.int16
     scales = order.new_empty((*blocks, multipliers.shape[-1], BLOCK_ROWS), dtype=word)
     for experts, rows in _chunks(form.experts, form.padded_rows, form.columns, values.device):

@@ -9,6 +9,7 @@ import functools
 import torch
 from torch import Tensor
 
+from .routing import Chosen, Logits
 from .weights import KernelWeight
 
 FP8 = torch.float8_e4m3fn
@@ -94,6 +95,14 @@ def linear(q: Tensor, scale: Tensor, weight: KernelWeight, bias: Tensor | None, 
     """q [M, K] with its scale, times the weight transposed, plus the bias."""
     y = _product(q, scale, weight, 0)
     return (y if bias is None else y + bias).to(out_dtype)
+
+
+def choose(routing: Logits) -> Chosen:
+    """The `top_k` largest of each row's softmax. Of equal logits the lowest id comes first."""
+    logits = routing.logits.float()
+    ids = logits.sort(dim=-1, descending=True, stable=True).indices[:, : routing.top_k]
+    weights = logits.gather(-1, ids).softmax(-1) if routing.renormalize else logits.softmax(-1).gather(-1, ids)
+    return Chosen(ids if routing.padding is None else ids.masked_fill(routing.padding[:, None], -1), weights)
 
 
 def moe(

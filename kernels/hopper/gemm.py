@@ -1,0 +1,81 @@
+"""Builds and launches gemm.cu."""
+
+import functools
+from dataclasses import asdict
+
+import torch
+
+from ..device import multiprocessors
+from ..product import Product
+from ..tiles import HopperTile
+from ..weights import BLOCK_ROWS, ceil_div
+from .runtime import Kernel, compile_source
+
+
+def _mma_header(fp8: bool, widest: int) -> str:
+    """An `mma` for each width. PTX lists every accumulator register, so C++ templates cannot write these."""
+    kind, types, register, signs = ("float", "f32.e4m3.e4m3", "f", ", 1, 1") if fp8 else ("int", "s32.s8.s8", "r", "")
+    lines = [f"using Sum = {kind};", "template <int WIDTH> INLINE void mma(Sum* d, const u32* a, u64 b);"]
+    for width in range(16, widest + 1, 16):
+        count = width // 2
+        sums = ", ".join(f"%{i}" for i in range(count))
+        weights = ", ".join(f"%{count + i}" for i in range(4))
+        outputs = ", ".join(f'"+{register}"(d[{i}])' for i in range(count))
+        lines.append(
+            f"template <> INLINE void mma<{width}>(Sum* d, const u32* a, u64 b) {{ asm volatile("
+            f'"wgmma.mma_async.sync.aligned.m64n{width}k32.{types} {{{sums}}}, {{{weights}}}, %{count + 4}, 1{signs};"'
+            f' : {outputs} : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b)); }}'
+        )
+    return "\n".join(lines)
+
+
+def build(
+    tile: HopperTile, dtype: torch.dtype, model_dtype: torch.dtype, group_size: int, gated: bool, quantized: bool
+) -> tuple[bytes, str]:
+    """Compile one variant, which serves every shape. This needs no GPU."""
+    if model_dtype not in (torch.bfloat16, torch.float16):
+        raise ValueError(f"the Hopper kernels write bfloat16 or float16, not {model_dtype}")
+    macros = {key.upper(): value for key, value in asdict(tile).items()} | {
+        "FP8": dtype != torch.int8,
+        "BF16": model_dtype == torch.bfloat16,
+        "GROUP": group_size,
+        "GATED": gated,
+        "QUANTIZED": quantized,
+        "STAGES": tile.stages(group_size),
+        "SHARED_BYTES": tile.shared_bytes(group_size),
+    }
+    return compile_source("gemm.cu", macros, {"mma.cuh": _mma_header(dtype != torch.int8, tile.tokens)})
+
+
+@functools.cache
+def _kernel(
+    device: torch.device,
+    tile: HopperTile,
+    dtype: torch.dtype,
+    model_dtype: torch.dtype,
+    group_size: int,
+    gated: bool,
+    quantized: bool,
+) -> Kernel:
+    code, _ = build(tile, dtype, model_dtype, group_size, gated, quantized)
+    return Kernel(code, "gemm", tile.shared_bytes(group_size))
+
+
+def run(p: Product, tile: HopperTile) -> None:
+    form, device = p.weight.format, p.x.device
+    if p.x.stride(0) % 16 or p.x.data_ptr() % 16:
+        raise ValueError("the Hopper kernels need rows of activations that start on 16-byte boundaries")
+    kernel = _kernel(device, tile, form.dtype, p.model_dtype, form.group_size, form.gated, p.out_scales is not None)
+    blocks = form.padded_rows // BLOCK_ROWS
+    work = p.most_tiles * ceil_div(blocks, tile.blocks)
+    pointers = (
+        *(p.x, p.sources, p.row_scales, p.weight.values, p.weight.group_scales, p.weight.channel_scales),
+        *(p.bias, p.out_scales, p.out, p.tiles),
+    )
+    numbers = (
+        *(len(p.out), p.tile_rows, form.columns, p.out.shape[1], blocks, p.x.stride(0), p.out.stride(0)),
+        *(p.row_scales.numel() > 1, p.out_scales is not None and p.out_scales.numel() > 1, p.band),
+        p.tiles is None or p.sources is None,  # the sort directly precedes only the product that gathers
+        len(p.out) <= form.experts * p.tile_rows,
+    )
+    kernel.launch(min(work, multiprocessors(device) * tile.resident), tile.threads, pointers, numbers)

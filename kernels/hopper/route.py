@@ -1,0 +1,64 @@
+"""Builds and launches route.cu."""
+
+import functools
+
+import torch
+from torch import Tensor
+
+from ..routing import Chosen, Logits, Schedule
+from ..weights import ceil_div, round_up
+from .runtime import Kernel, compile_source
+
+MOST_EXPERTS = 1024  # a thread each
+MOST_CHOICES = 32  # a lane each
+FUSED_TOKENS = 32  # up to here the sort's one block chooses too, with a warp for each token
+
+
+def build(logit_dtype: torch.dtype, per_lane: int) -> tuple[bytes, str]:
+    macros = {
+        "LOGIT_BYTES": logit_dtype.itemsize,
+        "BF16": logit_dtype == torch.bfloat16,
+        "PER_LANE": per_lane,
+        "FUSED_SLOTS": FUSED_TOKENS * MOST_CHOICES,
+    }
+    return compile_source("route.cu", macros, {})
+
+
+@functools.cache
+def _kernels(device: torch.device, logit_dtype: torch.dtype, per_lane: int) -> tuple[Kernel, Kernel]:
+    code, _ = build(logit_dtype, per_lane)
+    return Kernel(code, "top_k"), Kernel(code, "sort")
+
+
+def run(
+    routing: Chosen | Logits,
+    schedule: Schedule,
+    token_scales: Tensor,
+    expert_map: Tensor | None,
+    down_input_scale: Tensor | None,
+    after_quantizing: bool,
+) -> None:
+    """Fill the schedule. `after_quantizing`: the last kernel launched wrote `token_scales`, and no other input."""
+    (tokens, top_k), device = routing.shape, token_scales.device
+    if isinstance(routing, Logits):
+        logits, padding, chosen = routing.logits, routing.padding, schedule.chosen
+        choose, sort = _kernels(device, logits.dtype, ceil_div(logits.shape[1], 32))
+        router = (logits.shape[1], logits.stride(0), routing.renormalize)
+    else:
+        logits, padding, chosen, router = None, None, routing, (0, 0, False)
+        choose, sort = _kernels(device, torch.float32, 1)
+    pointers = (
+        *(padding, chosen.ids, chosen.weights, expert_map, token_scales, down_input_scale, schedule.tiles),
+        *(schedule.positions, schedule.sources, schedule.row_scales, schedule.row_weights),
+    )
+    numbers = (
+        *(tokens, top_k, *router, chosen.ids.itemsize // 4, 0 if expert_map is None else len(expert_map)),
+        *(schedule.experts, schedule.tile_rows, token_scales.numel() > 1),
+        down_input_scale is not None and down_input_scale.numel() > 1,
+    )
+    if logits is not None and tokens > FUSED_TOKENS:
+        choose.launch(ceil_div(tokens, 4), 128, (logits, *pointers), (*numbers, after_quantizing))
+        logits, after_quantizing = None, False
+    wanted = tokens * (top_k if logits is None else 32)
+    threads = round_up(max(min(wanted, 1024), schedule.experts), 32)
+    sort.launch(ceil_div(tokens * top_k, threads), threads, (logits, *pointers), (*numbers, after_quantizing))

@@ -1,0 +1,118 @@
+"""Sorts (token, choice) slots by expert in one launch. `routing.Schedule` describes what it writes.
+
+Every program counts all the slots and places its own, so none waits for another.
+"""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ..device import triton_options
+from ..routing import Chosen, Schedule
+from ..weights import ceil_div, round_up
+from .common import await_predecessor
+
+_CHUNK = 128  # slots that are ranked by comparing every pair
+_MOST_PROGRAMS = 128
+
+
+@triton.jit
+def _experts(Ids: tl.tensor, Map: tl.tensor, slot: tl.tensor, end: int, mapped: int, experts: int) -> tl.tensor:
+    """Each slot's local expert, or -1."""
+    ids = tl.load(Ids + slot, slot < end, -1)
+    if Map is not None:
+        ids = tl.load(Map + ids, (ids >= 0) & (ids < mapped), -1)
+    return tl.where((ids >= 0) & (ids < experts), ids, -1).to(tl.int32)
+
+
+@triton.jit
+def _count(
+    Ids: tl.tensor, Map: tl.tensor, start: int, end: int, mapped: int, experts: int, BINS: tl.constexpr
+) -> tl.tensor:
+    counts = tl.zeros((BINS,), tl.int32)
+    for first in range(start, end, 512):
+        expert = _experts(Ids, Map, first + tl.arange(0, 512), end, mapped, experts)
+        counts += tl.histogram(tl.maximum(expert, 0), BINS, expert >= 0)
+    return counts
+
+
+@triton.jit
+def _write_tiles(Tiles: tl.tensor, rows: tl.tensor, first_row: tl.tensor, tile_rows: int) -> None:
+    tiles, units = (rows + tile_rows - 1) // tile_rows, (rows + 15) // 16
+    each, wider = units // tl.maximum(tiles, 1), units % tl.maximum(tiles, 1)
+    entries = Tiles + 4 * (1 + tl.cumsum(tiles, 0) - tiles)
+    for i in range(tl.program_id(0), tl.max(tiles), tl.num_programs(0)):
+        start = 16 * (i * each + tl.minimum(i, wider))
+        tl.store(entries + 4 * i, tl.arange(0, rows.shape[0]), i < tiles)
+        tl.store(entries + 4 * i + 1, first_row + start, i < tiles)
+        tl.store(entries + 4 * i + 2, tl.minimum(16 * (each + (i < wider)), rows - start), i < tiles)
+    tl.store(Tiles, tl.sum(tiles), tl.program_id(0) == 0)
+
+
+@triton.jit(do_not_specialize=["slots", "share", "tile_rows", "token_scale_stride"])
+def _sort(
+    Ids: tl.tensor,
+    Weights: tl.tensor,
+    Map: tl.tensor,
+    TokenScales: tl.tensor,
+    DownScales: tl.tensor,
+    Tiles: tl.tensor,
+    Positions: tl.tensor,
+    Sources: tl.tensor,
+    RowScales: tl.tensor,
+    RowWeights: tl.tensor,
+    slots: int,
+    share: int,
+    tile_rows: int,
+    token_scale_stride: int,
+    down_scale_stride: int,
+    top_k: int,
+    mapped: int,
+    experts: int,
+    BINS: tl.constexpr,
+    CHUNK: tl.constexpr,
+    ARCH: tl.constexpr,
+) -> None:
+    await_predecessor(ARCH)
+    start = tl.program_id(0) * share
+    earlier = _count(Ids, Map, 0, start, mapped, experts, BINS)
+    rows = earlier + _count(Ids, Map, start, slots, mapped, experts, BINS)
+    first_row = tl.cumsum(rows, 0) - rows
+    _write_tiles(Tiles, rows, first_row, tile_rows)
+    free = first_row + earlier
+    for first in range(start, tl.minimum(start + share, slots), CHUNK):
+        slot = first + tl.arange(0, CHUNK)
+        expert = _experts(Ids, Map, slot, slots, mapped, experts)
+        used, known = expert >= 0, tl.maximum(expert, 0)
+        rank = tl.sum(((expert[:, None] == expert[None, :]) & (slot[:, None] > slot[None, :])).to(tl.int32), 1)
+        position, token = tl.gather(free, known, 0) + rank, slot // top_k
+        free += tl.histogram(known, BINS, used)
+        weight = tl.load(Weights + slot, used)
+        if DownScales is not None:
+            weight *= tl.load(DownScales + known * down_scale_stride)
+        tl.store(Positions + slot, tl.where(used, position, -1), slot < slots)
+        tl.store(Sources + position, token, used)
+        tl.store(RowScales + position, tl.load(TokenScales + token * token_scale_stride, used), used)
+        tl.store(RowWeights + position, weight, used)
+
+
+def run(
+    routing: Chosen,
+    schedule: Schedule,
+    token_scales: Tensor,
+    expert_map: Tensor | None,
+    down_input_scale: Tensor | None,
+) -> None:
+    slots = routing.ids.numel()
+    share = round_up(ceil_div(slots, _MOST_PROGRAMS), _CHUNK)
+    _sort[(ceil_div(slots, share),)](
+        *(routing.ids, routing.weights, expert_map, token_scales, down_input_scale, schedule.tiles),
+        *(schedule.positions, schedule.sources, schedule.row_scales, schedule.row_weights),
+        *(slots, share, schedule.tile_rows, int(token_scales.numel() > 1)),
+        int(down_input_scale is not None and down_input_scale.numel() > 1),
+        *(routing.shape[1], 0 if expert_map is None else len(expert_map), schedule.experts),
+        *(max(triton.next_power_of_2(schedule.experts), 32), _CHUNK),
+        num_warps=8,
+        num_stages=1,
+        **triton_options(token_scales.device),
+    )

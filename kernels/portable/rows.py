@@ -1,0 +1,112 @@
+"""Quantizes rows to 8 bits, after a residual add and an RMSNorm if asked. A row is read once."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from .. import reference
+from ..device import triton_options
+from ..weights import ceil_div
+from .common import await_predecessor, quantized_bytes
+
+_SMALLEST_SCALE = tl.constexpr(reference.SMALLEST_SCALE)
+
+
+@triton.jit
+def _dynamic_scales(x: tl.tensor, FP8: tl.constexpr) -> tl.tensor:
+    # As integers, magnitudes keep their order and NaN is the largest.
+    largest = tl.max(x.to(tl.int32, bitcast=True) & 0x7FFFFFFF, 1, keep_dims=True).to(tl.float32, bitcast=True)
+    scales = largest * (1 / 448.0 if FP8 else 1 / 127.0)
+    return tl.where(scales < _SMALLEST_SCALE, _SMALLEST_SCALE, scales)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _quantize_rows(
+    X: tl.tensor,
+    Residual: tl.tensor,
+    Weight: tl.tensor,
+    StaticScale: tl.tensor,
+    Factors: tl.tensor,
+    Q: tl.tensor,
+    Scales: tl.tensor,
+    Normed: tl.tensor,
+    Total: tl.tensor,
+    rows: int,
+    x_stride: int,
+    residual_stride: int,
+    eps: float,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    PLUS_ONE: tl.constexpr,
+    FP8: tl.constexpr,
+    ARCH: tl.constexpr,
+) -> None:
+    """Pointers that are None switch their step off. The stored scales are multiplied by `Factors`."""
+    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    column = tl.arange(0, COLUMNS)[None, :]
+    inside, place = (row < rows) & (column < WIDTH), row * WIDTH + column
+    dtype = X.dtype.element_ty
+    if Weight is not None:
+        weight = tl.load(Weight + column, column < WIDTH, 0.0)
+    await_predecessor(ARCH)
+    x = tl.load(X + row * x_stride + column, inside, 0.0).to(tl.float32)
+    if Factors is not None:
+        factors = tl.load(Factors + row, row < rows)
+    if Residual is not None:
+        x += tl.load(Residual + row * residual_stride + column, inside, 0.0).to(tl.float32)
+        tl.store(Total + place, x.to(dtype), inside)
+    if Weight is not None:
+        x *= tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / WIDTH + eps)
+        if PLUS_ONE:
+            normed = (x * (weight.to(tl.float32) + 1)).to(dtype)
+        else:
+            normed = (x.to(weight.dtype).to(tl.float32) * weight.to(tl.float32)).to(dtype)
+        if Normed is not None:
+            tl.store(Normed + place, normed, inside)
+        x = normed.to(tl.float32)
+    if StaticScale is None:
+        scales = _dynamic_scales(x, FP8)
+        if Factors is None:
+            tl.store(Scales + row, scales, row < rows)
+        else:
+            tl.store(Scales + row, scales * factors, row < rows)
+    else:
+        scales = tl.load(StaticScale)
+    tl.store(Q + place, quantized_bytes(x, scales, FP8, ARCH), inside)
+
+
+def _as_rows(x: Tensor) -> Tensor:
+    flat = x.reshape(-1, x.shape[-1])
+    return flat if flat.stride(1) == 1 else flat.contiguous()
+
+
+def quantize_rows(
+    x: Tensor,
+    residual: Tensor | None,
+    weight: Tensor | None,
+    eps: float,
+    plus_one: bool,
+    static_scale: Tensor | None,
+    q: Tensor,
+    scales: Tensor | None,
+    normed: Tensor | None = None,
+    total: Tensor | None = None,
+    factors: Tensor | None = None,
+) -> None:
+    """Fill the contiguous outputs; see `reference.rms_norm` and `reference.quantize`."""
+    if not x.numel():
+        return
+    x, residual = _as_rows(x), None if residual is None else _as_rows(residual)
+    count, width = x.shape
+    # The shape of a block depends on the width alone, so a row's sum does not depend on its batch.
+    columns = triton.next_power_of_2(width)
+    rows = max(2048 // columns, 1)
+    _quantize_rows[(ceil_div(count, rows),)](
+        *(x, residual, weight, static_scale, factors, q.view(torch.int8), scales, normed, total),
+        *(count, x.stride(0), 0 if residual is None else residual.stride(0), eps),
+        *(width, rows, columns, plus_one, q.dtype != torch.int8),
+        num_warps=min(rows * columns // 512, 16),
+        **triton_options(x.device),
+    )

@@ -1,0 +1,32 @@
+"""The one matrix product that dense layers and both expert projections are cases of."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from .weights import KernelWeight, ceil_div
+
+
+@dataclass(frozen=True)
+class Product:
+    """out[r] = x[sources[r]] @ weight[expert of r].T * row_scales[r] + bias, then SwiGLU if the weight is gated.
+
+    The result is rounded to `model_dtype`. Given `out_scales`, it is then quantized with them.
+    """
+
+    x: Tensor
+    row_scales: Tensor  # one for each row, or one for all
+    weight: KernelWeight
+    out: Tensor
+    model_dtype: torch.dtype
+    tile_rows: int
+    tiles: Tensor | None = None  # of a `Schedule`; None cuts the rows of a dense layer every `tile_rows`
+    sources: Tensor | None = None  # None: row r reads x[r]
+    bias: Tensor | None = None
+    out_scales: Tensor | None = None  # one for each expert, or one for all
+    band: int = 8  # tiles that take each column of outputs together, and so share its weights in L2
+
+    @property
+    def most_tiles(self) -> int:
+        return ceil_div(len(self.out), self.tile_rows) if self.tiles is None else len(self.tiles) - 1

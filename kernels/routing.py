@@ -1,0 +1,70 @@
+"""Which experts each token visits, and the order in which the products take those visits."""
+
+from dataclasses import dataclass, replace
+
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Chosen:
+    """A finished routing. An id that is out of range, such as -1, adds nothing to its token."""
+
+    ids: Tensor  # int32 or int64 [tokens, top_k]
+    weights: Tensor  # [tokens, top_k]
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.ids.shape[0], self.ids.shape[1]
+
+    def plain(self) -> "Chosen":
+        """The same, as the kernels read it. vLLM's routers need no copy for that."""
+        if self.ids.shape != self.weights.shape or self.ids.is_floating_point() or self.ids.itemsize < 4:
+            raise ValueError(
+                f"{self.ids.dtype} {tuple(self.ids.shape)} are not 32- or 64-bit expert ids for router weights "
+                f"of shape {tuple(self.weights.shape)}"
+            )
+        return Chosen(self.ids.contiguous(), self.weights.float().contiguous())
+
+
+@dataclass(frozen=True)
+class Logits:
+    """A routing still to be made: a softmax, then its `top_k` largest, with ties going to the lowest id."""
+
+    logits: Tensor  # [tokens, experts]
+    top_k: int
+    renormalize: bool  # the chosen weights are scaled to sum to one
+    padding: Tensor | None = None  # bool [tokens]: rows that get no expert
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self.logits), self.top_k
+
+    def plain(self) -> "Logits":
+        if not 0 < self.top_k <= self.logits.shape[1]:
+            raise ValueError(f"cannot choose {self.top_k} of {self.logits.shape[1]} experts")
+        if self.padding is not None and (self.padding.shape != self.shape[:1] or self.padding.itemsize != 1):
+            raise ValueError(f"{self.padding.dtype} {tuple(self.padding.shape)} is not a flag for each token")
+        return self if self.logits.stride(1) == 1 else replace(self, logits=self.logits.contiguous())
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """The (token, choice) slots as rows, sorted by expert with no gaps, and cut into tiles.
+
+    An expert's rows are shared evenly among its tiles, in units of 16. The order within an expert may differ
+    from run to run, and no result depends on it.
+    """
+
+    experts: int
+    tile_rows: int  # the most in one tile
+    tiles: Tensor  # int32 [1 + most tiles, 4]: the count, then (expert, first row, rows, 0) for each
+    positions: Tensor  # int32, for each slot: its row, or -1
+    sources: Tensor  # int32, for each row: its token
+    row_scales: Tensor  # float32: that token's activation scale
+    row_weights: Tensor  # float32: its router weight, times the down projection's input scale once that is known
+    chosen: Chosen  # room for the choices made from `Logits`
+
+
+def most_tiles(slots: int, experts: int, tile_rows: int) -> int:
+    visited = min(slots, experts)
+    return visited + (slots - visited) // tile_rows

@@ -1,0 +1,66 @@
+"""The tile configurations that ship."""
+
+from dataclasses import dataclass
+
+from .weights import BLOCK_COLUMNS, BLOCK_ROWS
+
+
+@dataclass(frozen=True)
+class TritonTile:
+    tokens: int
+    channels: int
+    warps: int
+    stages: int
+
+
+@dataclass(frozen=True)
+class HopperTile:
+    tokens: int  # at most; narrower tiles run narrower instructions
+    warp_groups: int
+    slabs: int  # of 16 weight rows, for each warp
+    gather_warps: int
+    resident: int  # thread blocks that share a multiprocessor
+    stagger: int = 0  # clock cycles by which the second warp group starts late
+    mode: int = 1
+
+    @property
+    def blocks(self) -> int:
+        return self.warp_groups * self.slabs
+
+    @property
+    def channels(self) -> int:
+        return self.blocks * BLOCK_ROWS
+
+    @property
+    def threads(self) -> int:
+        return 32 * (4 * self.warp_groups + 1 + self.gather_warps)
+
+    def stages(self, group_size: int) -> int:
+        """As many as fit. A multiprocessor has 228 KiB, and keeps 1 KiB for each block."""
+        return (228 * 1024 // self.resident - 1024 - self._epilogue_bytes()) // self._stage_bytes(group_size)
+
+    def shared_bytes(self, group_size: int) -> int:
+        return self.stages(group_size) * self._stage_bytes(group_size) + self._epilogue_bytes()
+
+    def _stage_bytes(self, group_size: int) -> int:
+        row = BLOCK_COLUMNS // 2 + 2 * BLOCK_COLUMNS // group_size
+        return self.tokens * BLOCK_COLUMNS + self.channels * row + 16
+
+    def _epilogue_bytes(self) -> int:
+        return 4 * self.warp_groups * (512 * self.slabs + 128 + 4 * self.tokens)
+
+
+Tile = TritonTile | HopperTile
+
+TRITON_TILES = (
+    TritonTile(16, 64, 4, 5),
+    TritonTile(32, 64, 4, 4),
+    TritonTile(64, 128, 4, 3),
+    TritonTile(128, 128, 8, 3),
+)
+HOPPER_TILES = (
+    HopperTile(16, 1, 1, 1, 3, mode=2),
+    HopperTile(32, 1, 2, 1, 2, mode=2),
+    HopperTile(64, 2, 2, 3, 1, mode=2),
+    HopperTile(160, 2, 2, 3, 1, 1000),
+)
