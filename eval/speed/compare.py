@@ -1,0 +1,95 @@
+"""Holds one of our back ends against the fastest peer at each point. A row with a failure never counts."""
+
+import statistics
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from .backends import INT4_BITS, is_ours
+from .plan import ROUTINGS, Row
+from .results import Data
+
+# The engine's figures, and whether more is better.
+ENGINE_FIGURES = {
+    "prefill_tokens_per_s": ("Prefill, tokens/s", True),
+    "batch_1_ms": ("Batch 1, ms per token", False),
+    "batch_64_ms": ("Batch 64, ms per token", False),
+}
+
+
+@dataclass(frozen=True)
+class Point:
+    ours: Row
+    peer: Row
+
+    @property
+    def speedup(self) -> float:
+        return float(self.peer["microseconds"] / self.ours["microseconds"])
+
+    def __str__(self) -> str:
+        return f"{self.speedup:.2f}x at {self.ours['shape']}/{self.ours['tokens']} ({self.peer['backend']})"
+
+
+def good_rows(data: Data, **fields: object) -> list[Row]:
+    """The rows that were checked and timed, and that have these values."""
+    rows = (row for row in data["rows"] if "failure" not in row)
+    return [row for row in rows if all(row.get(key) == value for key, value in fields.items())]
+
+
+def routings(data: Data) -> Sequence[str | None]:
+    return list(ROUTINGS) if data["suite"] == "moe" else [None]
+
+
+def ours_in(data: Data) -> list[str]:
+    return [name for name in data["backends"] if is_ours(name)]
+
+
+def points(data: Data, ours: str, routing: str | None = None, among: str = "") -> list[Point]:
+    """Only peers that have `among` in their name take part."""
+    found = []
+    for shape in data["shapes"]:
+        for tokens in data["tokens"]:
+            rows = good_rows(data, shape=shape, tokens=tokens, routing=routing)
+            peers = [row for row in rows if not is_ours(row["backend"]) and among in row["backend"]]
+            best = min(peers, key=lambda row: row["microseconds"], default=None)
+            found += [Point(row, best) for row in rows if best and row["backend"] == ours]
+    return found
+
+
+def mean_speedup(found: Sequence[Point]) -> float:
+    return statistics.geometric_mean(point.speedup for point in found)
+
+
+def floor_microseconds(row: Row, card: Row) -> float | None:
+    """The larger of the time to move the bytes, with weights at 4 bits, and the time to multiply."""
+    if "tops" not in card:
+        return None
+    moved = row["bytes"] if "bytes" in row else row["weights"] * INT4_BITS / 8
+    return float(max(moved / card["gb_per_s"] / 1e3, row.get("operations", 0) / card["tops"] / 1e6))
+
+
+def engine_speedup(ours: Row, others: Sequence[Row], figure: str) -> tuple[float, Row]:
+    """Over the best of `others` at this figure; returns that row too."""
+    more_is_better = ENGINE_FIGURES[figure][1]
+    pick: Callable[..., Row] = max if more_is_better else min
+    best = pick(others, key=lambda row: row[figure])
+    return (ours[figure] / best[figure]) ** (1 if more_is_better else -1), best
+
+
+def gaps(data: Data) -> list[str]:
+    """Every failure, and every back end that lacks a point."""
+    lines: dict[tuple[str, str], list[str]] = {}
+    for row in data["rows"]:
+        if "failure" in row:
+            place = "/".join(str(row[key]) for key in ("shape", "routing", "tokens") if key in row)
+            lines.setdefault((row["backend"], row["failure"]), []).append(place)
+    found = [
+        f"{name}: {failure}" + (f" (at {', '.join(places)})" if any(places) else "")
+        for (name, failure), places in lines.items()
+    ]
+    wanted = len(data["shapes"]) * max(1, len(data["tokens"])) * len(routings(data))
+    for name in data["backends"]:
+        if (count := len(good_rows(data, backend=name))) < wanted:
+            found.append(f"{name}: has {count} of {wanted} points")
+    if "failure" in data["card"]:
+        found.append(f"the card's ceilings: {data['card']['failure']}")
+    return found
