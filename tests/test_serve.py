@@ -1,7 +1,7 @@
 """`vllm serve --quantization w4a8_moe`, compiled and in CUDA graphs, against the eager reference kernels.
 
 On a GPU the model has Qwen3-30B-A3B's layer shape, and nine servers start side by side: allow 30 GB of GPU
-memory and 10 GB of disk. CPU mode runs the same steps on one small model. `pytest -s` prints the differences.
+memory and 10 GB of disk. CPU mode runs the same steps on one small model. The differences are printed.
 Server logs stay in pytest's temporary directory.
 """
 
@@ -31,11 +31,12 @@ class Scheme:
 
 
 # The tolerance is for the mean absolute difference in log-probability. Compiling changes some 16-bit
-# roundings, which tips 8-bit ones, so the difference is about that scheme's own rounding error.
+# roundings, which tips 8-bit ones, so the difference is about that scheme's own rounding error: between
+# bfloat16 and float32 runs of the reference it is 0.03, 0.07 and 0.06.
 SCHEMES = {
-    "dynamic-int8": Scheme(None, "INT8 (per token)", 0.08),
-    "static-int8": Scheme(INT8_STATIC, "INT8 (static)", 0.15),
-    "static-fp8": Scheme(FP8_STATIC, "FP8 (static)", 0.15),
+    "dynamic-int8": Scheme(None, "INT8 (per token)", 0.06),
+    "static-int8": Scheme(INT8_STATIC, "INT8 (static)", 0.11),
+    "static-fp8": Scheme(FP8_STATIC, "FP8 (static)", 0.11),
 }
 
 if ON_GPU:
@@ -51,7 +52,7 @@ GRAPH_SIZES = [1, 8, 32]
 # Prompt lengths, a request a row: all in graphs, with padding; a batch that decodes with padding; no graph.
 IN_GRAPHS, BATCH, LONG = [24], [5, 9, 17, 33, 12], [400]
 NEW_TOKENS = 12
-PATIENCE = 300  # seconds for a server to start
+PATIENCE = 270  # seconds for a server to start
 
 
 def arguments(kernels):
@@ -131,16 +132,17 @@ def measurements(servers):
 
 
 @pytest.mark.parametrize(("name", "kernels"), CASES)
-def test_log_probabilities_agree_with_the_reference(servers, measurements, name, kernels):
+def test_log_probabilities_agree_with_the_reference(servers, measurements, capsys, name, kernels):
     found, tolerance = measurements[name, kernels].result(), SCHEMES[name].tolerance
     seconds, peak = servers[name, kernels].start_up_seconds, found.state["peak_gpu_bytes"] / 2**30
-    print(f"\n{name}, {kernels}: up in {seconds:.0f} s, peak {peak:.1f} GiB, MoE calls {found.calls}")
-    print(f"  experts: {found.state['layers']['routed experts']}")
-    for phase, gaps in ("prompt", found.prompt), ("decode", found.decode):
-        print(f"  {phase}: mean {gaps.mean():.4f}, median {gaps.median():.4f}, worst {gaps.max():.4f}")
+    with capsys.disabled():
+        print(f"\n{name}, {kernels}: up in {seconds:.0f} s, peak {peak:.1f} GiB, MoE calls {found.calls}")
+        print(f"  experts: {found.state['layers']['routed experts']}")
+        for phase, gaps in ("prompt", found.prompt), ("decode", found.decode):
+            print(f"  {phase}: mean {gaps.mean():.4f}, median {gaps.median():.4f}, worst {gaps.max():.4f}")
     for gaps in found.prompt, found.decode:
         assert gaps.mean() < tolerance
-        assert gaps.max() < 0.5  # a token sent to the wrong experts is off by about 1
+        assert gaps.max() < 0.5  # one layer's wrong experts put a token off by about 0.6
 
 
 @pytest.mark.parametrize(("name", "kernels"), CASES)
@@ -153,6 +155,7 @@ def test_the_kernels_asked_for_ran(servers, measurements, name, kernels):
     ):
         ((experts, count),) = state["layers"]["routed experts"].items()
         assert experts.startswith(f"{runs} {expected} with") and count == LAYERS
+        assert expected == "triton" or experts.endswith("fused top-k")
         if SCHEMES[name].inputs:
             assert state["layers"]["attention"] == {f"{runs} {expected}": 2 * LAYERS}
 
