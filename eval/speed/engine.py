@@ -24,6 +24,13 @@ _REPEATS = 5
 _TOLERANCE = 0.45  # nats, root mean square. Rounding flips some choices of expert, so this is not small
 
 
+def _weight_bytes(worker: Any) -> int:
+    if ON_GPU:
+        return int(worker.model_runner.model_memory_usage)
+    # On a CPU, vLLM's count includes other processes.
+    return sum(parameter.nbytes for parameter in worker.get_model().parameters())
+
+
 class Benchmark:
     def __init__(self, job: Job) -> None:
         self.job, self.backend, self.model = job, BACKENDS[job.backend], MODELS[job.shapes[0]]
@@ -35,7 +42,7 @@ class Benchmark:
     def prepare(self) -> None:
         self.llm = self._start()
         self.row["kernel"] = self.llm.apply_model(kernels_of)[0]
-        self.row["weight_bytes"] = self.llm.collective_rpc(lambda w: w.model_runner.model_memory_usage)[0]
+        self.row["weight_bytes"] = self.llm.collective_rpc(_weight_bytes)[0]
         try:
             self.row |= verdict(self._error(), _TOLERANCE) | self._spread()
         except Exception as error:  # the engine may still be fit to time

@@ -67,7 +67,7 @@ def engine_lines(data: Data) -> Iterator[str]:
             figures = "; ".join(f"{title}: {row[key]:.5g}" for key, (title, _) in ENGINE_FIGURES.items())
             yield f"{name}, {shape}: {figures}; weights: {row['weight_bytes'] / 2**30:.2f} GiB"
         for name in filter(is_ours, rows if peers else ()):
-            memory = rows[name]["weight_bytes"] / max(1, min(peer["weight_bytes"] for peer in peers)) - 1
+            memory = rows[name]["weight_bytes"] / min(peer["weight_bytes"] for peer in peers) - 1
             yield f"{name} over the best peer: {_against(rows[name], peers)}; weight memory {memory:+.1%}"
         if {"ours-int8", "ours-int8-unhoisted"} <= set(rows):
             yield f"the hoist: {_against(rows['ours-int8'], [rows['ours-int8-unhoisted']])}"
