@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from vllm.model_executor.layers.fused_moe import MoERunner
-from vllm.model_executor.layers.fusion.quant_activation import QuantizedActivation, get_input_quant_key
+from vllm.model_executor.layers.fusion.quant_activation import QuantizedActivation
 from vllm.utils.torch_utils import LayerNameType, direct_register_custom_op
 
 from ..activations import NormedActivation, attach
@@ -29,7 +29,7 @@ class Bypass:
     Dynamo follows the write and the read while it traces, so in a compiled graph they are ordinary edges.
     """
 
-    def __init__(self, runner: MoERunner) -> None:
+    def __init__(self, runner: Any) -> None:
         self.pending: NormedActivation | None = None
         self.stock_op = moe_op(runner)
         runner.w4a8_bypass = self
@@ -38,7 +38,7 @@ class Bypass:
 
 
 def _enter(
-    runner: MoERunner,
+    runner: Any,
     x: Tensor,
     router_logits: Tensor,
     shared_input: Tensor | None,
@@ -68,7 +68,7 @@ def _moe_forward(
 ) -> list[Tensor]:
     """vLLM's MoE op, with (q, scale) attached to each input that is still the norm's output."""
     runner = find_moe_runner(layer_name)
-    key = get_input_quant_key(runner.routed_experts)
+    key = runner.routed_experts.quant_method.key
     twin = QuantizedActivation(q, scale, normed.dtype, normed.shape, key).flatten()
 
     def with_twin(rows: Tensor) -> Tensor:

@@ -1,7 +1,8 @@
 """The public helper: residual add, RMSNorm and the next layer's input quantization in one kernel."""
 
-from typing import Any
+from typing import Any, cast
 
+import torch
 from torch import Tensor, nn
 from vllm.model_executor.layers.fused_moe import MoERunner, RoutedExperts
 from vllm.model_executor.layers.fusion.quant_activation import get_input_quant_key
@@ -17,7 +18,7 @@ _KEYS = tuple(QUANT_KEYS.values())
 
 
 def rms_norm_input_quant(
-    norm: nn.Module, x: Tensor, residual: Tensor | None, consumer: nn.Module | None
+    norm: Any, x: Tensor, residual: Tensor | None, consumer: nn.Module | None
 ) -> tuple[Tensor | NormedActivation, Tensor]:
     """Apply `norm` to `x + residual`, and quantize the result as `consumer` would have.
 
@@ -44,7 +45,7 @@ def rms_norm_input_quant(
         norm.weight,
         norm.variance_epsilon,
         isinstance(norm, GemmaRMSNorm),
-        key.dtype,
+        cast(torch.dtype, key.dtype),
         static_scale,
         keep_normed=routed,
         reference=not x.is_cuda or getattr(layer.quant_method, "reference", False),

@@ -27,11 +27,11 @@ class W4A8Config(QuantizationConfig):
     @classmethod
     def override_quantization_method(
         cls, hf_quant_cfg: dict[str, Any], user_quant: str | None, hf_config: Any = None
-    ) -> str | None:
+    ) -> Any:
         """Claim a checkpoint only when asked to. One that no reader knows is then refused by name."""
         return NAME if user_quant == NAME else None
 
-    def get_name(self) -> str:
+    def get_name(self) -> Any:  # vLLM's type lists only its own methods
         return NAME
 
     def get_supported_act_dtypes(self) -> list[torch.dtype]:

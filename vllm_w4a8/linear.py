@@ -30,7 +30,7 @@ _PREFIX = "weight_"
 class W4A8LinearMethod(W4A8Method, LinearMethodBase):
     def create_weights(
         self,
-        layer: nn.Module,
+        layer: Any,
         input_size_per_partition: int,
         output_partition_sizes: list[int],
         input_size: int,
@@ -63,21 +63,22 @@ class W4A8LinearMethod(W4A8Method, LinearMethodBase):
         if isinstance(loaded.weight, Int8Weight):
             set_parameter(layer, "weight_values", loaded.weight.values)
             set_parameter(layer, "weight_channel_scales", loaded.weight.scales)
-            self.scaled_mm = _choose_scaled_mm(self.scheme.activation_dtype, self.reference)
+            self.scaled_mm = _SCALED_MM[self.backends()[0]]
         else:
             self.prepare(layer, _PREFIX, loaded.weight)
         if loaded.input_scales is not None:  # fused parts share one input; the widest range clips none
             set_parameter(layer, "input_scale", loaded.input_scales.amax().reshape(1))
 
-    def apply(self, layer: nn.Module, x: Tensor | QuantizedActivation, bias: Tensor | None = None) -> Tensor:
+    def backends(self) -> list[str]:
+        return super().backends() or [_byte_backend(self.scheme.activation_dtype, self.reference)]
+
+    def apply(self, layer: Any, x: Tensor | QuantizedActivation, bias: Tensor | None = None) -> Tensor:
         q, scale, dtype = self._quantized(layer, x)
         if self.scheme.weight_bits == 4:
             return ops.linear(q, scale, kernel_weight(layer, _PREFIX, self.formats[_PREFIX]), bias, dtype)
         return self.scaled_mm(q, scale, layer.weight_values, layer.weight_channel_scales, bias, dtype)
 
-    def _quantized(
-        self, layer: nn.Module, x: Tensor | QuantizedActivation
-    ) -> tuple[Tensor, Tensor, torch.dtype]:
+    def _quantized(self, layer: Any, x: Any) -> tuple[Tensor, Tensor, torch.dtype]:
         ready = as_quantized_activation(x, self.key)
         if ready is None and not self.scheme.static_input:
             twin = attached(x)  # a shared expert's input, quantized for the routed experts
@@ -121,12 +122,12 @@ def _load(layer: Any, param: Any, loaded_weight: Tensor, loaded_shard_id: Any = 
         method.place_rows(param, tensor, *(() if loaded_shard_id is None else (loaded_shard_id,)))
 
 
-def _choose_scaled_mm(dtype: torch.dtype, use_reference: bool) -> Callable[..., Tensor]:
+def _byte_backend(dtype: torch.dtype, use_reference: bool) -> str:
+    """What multiplies 8-bit weights."""
     if use_reference:
-        return torch.ops.w4a8.reference_scaled_mm
-    if dtype == torch.int8 and current_platform.has_device_capability(100):  # CUTLASS has no INT8 there
-        return _triton_scaled_mm
-    return _cutlass_scaled_mm
+        return "reference"
+    cutlass_lacks_it = dtype == torch.int8 and current_platform.has_device_capability(100)
+    return "triton" if cutlass_lacks_it else "cutlass"
 
 
 def _cutlass_scaled_mm(
@@ -136,7 +137,7 @@ def _cutlass_scaled_mm(
 
 
 def _triton_scaled_mm(
-    q: Tensor, scale: Tensor, values: Tensor, channel_scales: Tensor, bias: Tensor | None, dtype: torch.dtype
+    q: Tensor, scale: Tensor, values: Tensor, channel_scales: Tensor, bias: Tensor | None, dtype: Any
 ) -> Tensor:
     from vllm.model_executor.layers.quantization.compressed_tensors.triton_scaled_mm import triton_scaled_mm
 
@@ -150,3 +151,9 @@ torch.library.custom_op("w4a8::reference_scaled_mm", reference.scaled_mm, mutate
         (*q.shape[:-1], len(values)), dtype=dtype
     )
 )
+
+_SCALED_MM: dict[str, Callable[..., Tensor]] = {
+    "cutlass": _cutlass_scaled_mm,
+    "triton": _triton_scaled_mm,
+    "reference": torch.ops.w4a8.reference_scaled_mm,
+}

@@ -5,7 +5,7 @@ from torch import nn
 from vllm.logger import init_logger
 
 from .activations import QUANT_KEYS
-from .checkpoints.scheme import Scheme, Site
+from .checkpoints.scheme import Kind, Scheme, Site
 from .kernels import ops
 from .kernels.weights import Int4Weight, WeightFormat
 from .options import NAME
@@ -34,9 +34,10 @@ class W4A8Method:
         store_kernel_weight(layer, prefix, prepared)
         self.formats[prefix] = prepared.format
         if prepared.format.exact:
+            matrix = f" ({prefix.rstrip('_')})" if self.site.kind is Kind.EXPERTS else ""
             logger.info(
-                "%s: %s.%sweight keeps exact group scales, which is slower: they are too uneven to fold",
-                *(NAME, self.site.name, prefix),
+                "%s: %s%s keeps exact group scales, which is slower: they are too uneven to fold",
+                *(NAME, self.site.name, matrix),
             )
 
     def describe(self) -> str:
@@ -47,4 +48,9 @@ class W4A8Method:
         if any(form.exact for form in self.formats.values()):
             grouping += ", exact scales"
         scaling = "static" if scheme.static_input else "per token"
-        return f"{'INT4' if scheme.weight_bits == 4 else byte} ({grouping}) x {byte} ({scaling})"
+        weights = "INT4" if scheme.weight_bits == 4 else byte
+        return f"{weights} ({grouping}) x {byte} ({scaling}) on {' and '.join(self.backends())}"
+
+    def backends(self) -> list[str]:
+        """What multiplies the layer's matrices. One with exact scales can differ from its neighbour."""
+        return sorted({form.backend for form in self.formats.values()})

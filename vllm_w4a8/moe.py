@@ -1,23 +1,31 @@
-"""Routed experts with INT4 weights and 8-bit activations, on vLLM's modular-kernel interface."""
+"""Routed experts with INT4 weights and 8-bit activations.
+
+A layer with plain softmax routing takes the router's logits, through vLLM's monolithic interface, and does
+top-k in its own kernel. Any other is a step of vLLM's modular kernel.
+"""
 
 from types import MethodType
 from typing import Any
 
 import torch
 from torch import Tensor
+from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers.fused_moe import FusedMoEMethodBase, RoutedExperts
 from vllm.model_executor.layers.fused_moe import modular_kernel as mk
-from vllm.model_executor.layers.fused_moe.activation import MoEActivation
 from vllm.model_executor.layers.fused_moe.all2all_utils import maybe_make_prepare_finalize
 from vllm.model_executor.layers.fused_moe.config import FusedMoEQuantConfig
+from vllm.model_executor.layers.fused_moe.router.base_router import get_moe_padding_mask
 from vllm.model_executor.layers.fused_moe.topk_weight_and_reduce import TopKWeightAndReduceNoOP
 from vllm.model_executor.model_loader.reload.layerwise import initialize_online_processing
+from vllm.v1.worker.workspace import current_workspace_manager
 
 from .activations import attached
 from .checkpoints.scheme import Role, Scheme, Site
 from .kernels import ops
+from .kernels.routing import Chosen, Logits
 from .kernels.weights import Int4Weight, KernelWeight, ceil_div
 from .method import W4A8Method, logger
+from .moe_features import need_for_router, unsupported_feature
 from .options import NAME
 from .staging import Columns, Staging, kernel_weight, set_parameter
 from .vllm_internals import ModularExperts, expert_routing_tables, set_input_quant_key
@@ -26,18 +34,24 @@ _GATE_UP, _DOWN = "w13_", "w2_"
 # vLLM's shard ids: the matrix that each goes to, and its place among that matrix's stacked parts.
 _SHARDS = {"w1": (_GATE_UP, 0), "w3": (_GATE_UP, 1), "w2": (_DOWN, 0)}
 
+_LOST_HAND_OVER = (
+    f"{NAME}: tokens were moved between the norm and the experts, as data and sequence parallelism do, "
+    'so the experts quantize them again. Results are the same; "hoist": false saves the repeat.'
+)
+
 
 class W4A8MoEMethod(W4A8Method, FusedMoEMethodBase):
     def __init__(self, layer: RoutedExperts, site: Site, scheme: Scheme, kernels: str, strict: bool) -> None:
-        if feature := _unsupported(layer):
+        if feature := unsupported_feature(layer):
             raise ValueError(f"{NAME} does not support {feature} ({site.name})")
         FusedMoEMethodBase.__init__(self, layer.moe_config)
         W4A8Method.__init__(self, site, scheme, kernels, strict)
+        self.need_for_router = need_for_router(layer, get_current_vllm_config())
         self.expects_hand_over = False  # a hoisted norm feeds this layer
         # Counted as Python runs, so a CUDA graph counts when it is captured and not when it is replayed.
         self.calls = self.hand_overs = 0
 
-    def create_weights(
+    def create_weights(  # type: ignore[override]  # vLLM's two base classes disagree
         self,
         layer: RoutedExperts,
         num_experts: int,
@@ -64,7 +78,7 @@ class W4A8MoEMethod(W4A8Method, FusedMoEMethodBase):
         if self.uses_meta_device:
             initialize_online_processing(layer)
 
-    def process_weights_after_loading(self, layer: RoutedExperts) -> None:
+    def process_weights_after_loading(self, layer: Any) -> None:
         if hasattr(layer, "w13_values"):  # vLLM calls this twice for a layer that is quantized on load
             return
         gate_up_scales = self._prepare_matrix(layer, _GATE_UP)
@@ -74,9 +88,14 @@ class W4A8MoEMethod(W4A8Method, FusedMoEMethodBase):
             set_parameter(layer, "w13_input_scale", gate_up_scales.amax().reshape(1))
             set_parameter(layer, "w2_expert_input_scales", down_scales.flatten())
         self.moe_quant_config = config = self.get_fused_moe_quant_config(layer)
-        tables = expert_routing_tables(layer)
-        dispatch = maybe_make_prepare_finalize(self.moe, config, tables, allow_new_interface=True)
-        self.moe_kernel = mk.FusedMoEKernel(dispatch, W4A8Experts(self, layer))
+        gate_up, _ = self.weights(layer)
+        if not self.need_for_router and not ops.fuses_top_k(gate_up, layer.global_num_experts, layer.top_k):
+            self.need_for_router = "not fused for this shape and back end"
+        if self.need_for_router:
+            tables = expert_routing_tables(layer)
+            dispatch = maybe_make_prepare_finalize(self.moe, config, tables, allow_new_interface=True)
+            assert dispatch is not None
+            self.moe_kernel = mk.FusedMoEKernel(dispatch, W4A8Experts(self, layer, config))
 
     def _prepare_matrix(self, layer: RoutedExperts, prefix: str) -> Tensor | None:
         loaded = self.stagings[prefix].take(layer)
@@ -88,15 +107,35 @@ class W4A8MoEMethod(W4A8Method, FusedMoEMethodBase):
         """Tokens reach the experts unquantized, so vLLM's dispatch needs no types or scales of ours."""
         return FusedMoEQuantConfig.make(weight_dtype="int4")
 
-    def apply(
+    def describe(self) -> str:
+        top_k = f"vLLM's top-k ({self.need_for_router})" if self.need_for_router else "fused top-k"
+        return f"{super().describe()} with {top_k}"
+
+    @property
+    def is_monolithic(self) -> bool:
+        return self.need_for_router is None
+
+    def apply_monolithic(
+        self, layer: RoutedExperts, x: Tensor, router_logits: Tensor, input_ids: Tensor | None = None
+    ) -> Tensor:
+        routing = Logits(router_logits, layer.top_k, layer.renormalize, get_moe_padding_mask(len(x)))
+        scratch = None
+        if size := self.scratch_bytes(layer, len(x)):
+            (scratch,) = current_workspace_manager().get_simultaneous(((size,), torch.uint8))
+        out = x.new_empty(x.shape)
+        self.run(layer, x, routing, out, layer.expert_map, scratch)
+        return out
+
+    def apply(  # type: ignore[override]
         self,
-        layer: RoutedExperts,
+        layer: Any,
         x: Tensor,
         topk_weights: Tensor,
         topk_ids: Tensor,
         shared_experts: Any,
         shared_experts_input: Tensor | None,
-    ) -> Tensor:
+    ) -> Any:
+        assert self.moe_kernel is not None
         return self.moe_kernel.apply(
             x,
             layer.w13_values,
@@ -111,12 +150,48 @@ class W4A8MoEMethod(W4A8Method, FusedMoEMethodBase):
             shared_experts_input=shared_experts_input,
         )
 
+    def weights(self, layer: RoutedExperts) -> tuple[KernelWeight, KernelWeight]:
+        gate_up, down = (kernel_weight(layer, prefix, self.formats[prefix]) for prefix in (_GATE_UP, _DOWN))
+        return gate_up, down
+
+    def scratch_bytes(self, layer: RoutedExperts, tokens: int) -> int:
+        return ops.moe_scratch_bytes(tokens, layer.top_k, *self.weights(layer), self.moe.in_dtype)
+
+    def run(
+        self,
+        layer: Any,
+        x: Tensor,
+        routing: Chosen | Logits,
+        out: Tensor,
+        expert_map: Tensor | None,
+        scratch: Tensor | None,
+    ) -> None:
+        """Run the experts on the norm's quantized output if `x` carries it. Otherwise the op quantizes."""
+        self.calls += 1
+        static, scale = self.scheme.static_input, None
+        if (twin := attached(x)) is not None:
+            self.hand_overs += 1
+            x, scale = twin.data, twin.scale
+        elif self.expects_hand_over:
+            logger.warning_once(_LOST_HAND_OVER)
+        ops.moe(
+            x,
+            scale,
+            *self.weights(layer),
+            routing,
+            out,
+            expert_map=expert_map,
+            down_input_scale=layer.w2_expert_input_scales if static else None,
+            scratch=scratch,
+            input_scale=layer.w13_input_scale if static and scale is None else None,
+        )
+
 
 class W4A8Experts(ModularExperts):
     """The step between vLLM's dispatch and its combine."""
 
-    def __init__(self, method: W4A8MoEMethod, layer: RoutedExperts) -> None:
-        super().__init__(method.moe, method.moe_quant_config)
+    def __init__(self, method: W4A8MoEMethod, layer: RoutedExperts, config: FusedMoEQuantConfig) -> None:
+        super().__init__(method.moe, config)
         self.method, self.layer = method, layer
 
     @staticmethod
@@ -131,19 +206,16 @@ class W4A8Experts(ModularExperts):
     def finalize_weight_and_reduce_impl(self) -> mk.TopKWeightAndReduce:
         return TopKWeightAndReduceNoOP()
 
-    def moe_problem_size(self, a1: Tensor, w1: Tensor, w2: Tensor, topk_ids: Tensor) -> tuple[int, ...]:
+    def moe_problem_size(self, a1: Tensor, w1: Tensor, w2: Tensor, topk_ids: Tensor) -> Any:
         form = self.method.formats[_GATE_UP]
         return form.experts, len(a1), form.rows, form.columns, topk_ids.shape[1]
 
-    def workspace_shapes(
-        self, M: int, N: int, K: int, topk: int, *unused: Any
-    ) -> tuple[tuple[int, ...], ...]:
+    def workspace_shapes(self, M: int, N: int, K: int, *args: Any, **kwargs: Any) -> Any:
         """The scratch goes in the second workspace, because the first may hold the output."""
-        dtype = self.moe_config.in_dtype
-        scratch = ops.moe_scratch_bytes(M, topk, *self._weights(), dtype)
-        return (0,), (ceil_div(scratch, dtype.itemsize),), (M, K)
+        scratch = self.method.scratch_bytes(self.layer, M)
+        return (0,), (ceil_div(scratch, self.moe_config.in_dtype.itemsize),), (M, K)
 
-    def apply(
+    def apply(  # type: ignore[override]  # vLLM passes every argument by name
         self,
         output: Tensor,
         hidden_states: Tensor,
@@ -153,48 +225,9 @@ class W4A8Experts(ModularExperts):
         workspace2: Tensor,
         **unused: Any,
     ) -> None:
-        q, scale = self._quantized(hidden_states)
-        down_scales = self.layer.w2_expert_input_scales if self.method.scheme.static_input else None
         scratch = workspace2.view(torch.uint8) if workspace2.numel() else None
-        ops.moe(q, scale, *self._weights(), topk_ids, topk_weights, output, expert_map, down_scales, scratch)
-
-    def _weights(self) -> tuple[KernelWeight, KernelWeight]:
-        layer, formats = self.layer, self.method.formats
-        return kernel_weight(layer, _GATE_UP, formats[_GATE_UP]), kernel_weight(layer, _DOWN, formats[_DOWN])
-
-    def _quantized(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        method = self.method
-        method.calls += 1
-        if (twin := attached(x)) is not None:
-            method.hand_overs += 1
-            return twin.data, twin.scale
-        if method.expects_hand_over:
-            logger.warning_once(
-                f"{NAME}: tokens were moved between the norm and the experts, as data and sequence parallelism "
-                'do, so the experts quantize them again. Results are the same; "hoist": false saves the repeat.'
-            )
-        static_scale = self.layer.w13_input_scale if method.scheme.static_input else None
-        return ops.quantize(x, method.scheme.activation_dtype, static_scale, method.reference)
-
-
-def _unsupported(layer: RoutedExperts) -> str | None:
-    moe = layer.moe_config
-    features = {
-        f"the expert activation {moe.activation.value!r}, only gated SiLU": moe.activation
-        != MoEActivation.SILU,
-        "a clamped expert activation (swiglu_limit)": moe.swiglu_limit is not None,
-        "swiglu_alpha": moe.swiglu_alpha not in (None, 1.0),
-        "swiglu_beta": moe.swiglu_beta not in (None, 0.0),
-        "expert bias": moe.has_bias,
-        "the router weight on the experts' input": layer.apply_router_weight_on_input,
-        "shared experts fused into the routed ones": layer.expert_map_manager.num_fused_shared_experts > 0,
-        "LoRA in a model with quantized experts": moe.is_lora_enabled,
-        f"--moe-backend {moe.moe_backend}: it brings its own kernels": moe.moe_backend != "auto",
-        f"--all2all-backend {moe.moe_parallel_config.all2all_backend}": (
-            moe.activation_format != mk.FusedMoEActivationFormat.Standard
-        ),
-    }
-    return next((feature for feature, present in features.items() if present), None)
+        routing = Chosen(topk_ids, topk_weights)
+        self.method.run(self.layer, hidden_states, routing, output, expert_map, scratch)
 
 
 def _local_parts(layer: RoutedExperts, prefix: str) -> dict[tuple[int, str], str]:
@@ -210,7 +243,7 @@ def _local_parts(layer: RoutedExperts, prefix: str) -> dict[tuple[int, str], str
 
 
 def _load(
-    layer: RoutedExperts,
+    layer: Any,
     param: Any,
     loaded_weight: Tensor,
     weight_name: str,

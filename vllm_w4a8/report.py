@@ -2,11 +2,13 @@
 
 from collections import Counter
 from dataclasses import dataclass
+from typing import Any
 
 from torch import nn
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.linear import LinearBase
 
+from . import __version__
 from .checkpoints.scheme import Kind
 from .method import W4A8Method
 from .model_patches.hoist import count_norms
@@ -22,7 +24,6 @@ class Report:
     """One rank's share of a model."""
 
     layers: dict[str, dict[str, int]]  # kind of layer -> what it runs -> how many do
-    kernels: str  # "triton" or "reference"
     norms: int  # those before a decoder layer's attention and its MLP or experts
     norms_hoisted: int
     bytes_held: int  # by the weights in this process; the references hold INT4 as whole bytes
@@ -33,7 +34,7 @@ class Report:
 
     def __str__(self) -> str:
         packed, unquantized = self.bytes_packed / 2**30, self.bytes_unquantized / 2**30
-        lines = [f"{NAME} on the {self.kernels} kernels"]
+        lines = [f"{NAME} {__version__}"]
         for kind, schemes in self.layers.items():
             lines.append(
                 f"{kind}: " + "; ".join(f"{runs}, {count} layers" for runs, count in schemes.items())
@@ -62,17 +63,14 @@ def report(model: nn.Module) -> Report:
             packed += sum(f.packed_bytes for f in method.formats.values()) or sum(p.nbytes for p in own)
             continue
         layers[kind_of(layer, name)]["unquantized"] += 1
-        if isinstance(layer, LinearBase) and layer.weight.numel() == 0:  # on a CPU, vLLM keeps it elsewhere
-            count = sum(layer.output_partition_sizes) * getattr(
-                layer, "input_size_per_partition", layer.input_size
-            )
+        if isinstance(layer, LinearBase):
+            count = _weights_held_elsewhere(layer)
             floats += count
             held += count * layer.params_dtype.itemsize
     experts = [method for method in methods if isinstance(method, W4A8MoEMethod)]
     norms, norms_hoisted = count_norms(model)
     return Report(
         layers={kind.value: dict(schemes) for kind, schemes in layers.items() if schemes},
-        kernels="reference" if any(method.reference for method in methods) else "triton",
         norms=norms,
         norms_hoisted=norms_hoisted,
         bytes_held=held,
@@ -81,3 +79,10 @@ def report(model: nn.Module) -> Report:
         moe_calls=sum(method.calls for method in experts),
         moe_hand_overs=sum(method.hand_overs for method in experts),
     )
+
+
+def _weights_held_elsewhere(linear: Any) -> int:
+    """On a CPU, vLLM may empty an unquantized linear's parameter and keep the weight for itself."""
+    if linear.weight.numel():
+        return 0
+    return sum(linear.output_partition_sizes) * getattr(linear, "input_size_per_partition", linear.input_size)

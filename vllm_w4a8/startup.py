@@ -99,9 +99,13 @@ def _check_unquantized_tensors(model: nn.Module, loaded: set[str], config: VllmC
 def _extend_compile_key(config: VllmConfig, model: nn.Module, options: Options) -> None:
     """vLLM's cache key covers `additional_config`, but neither a plugin's version nor what it decides."""
     methods = [getattr(layer, "quant_method", None) for layer in model.modules()]
-    layers = [(m.site.name, m.describe(), m.reference) for m in methods if isinstance(m, W4A8Method)]
+    layers = [(m.site.name, m.describe()) for m in methods if isinstance(m, W4A8Method)]
     key = f"{NAME}.compile_key"
+    assert isinstance(config.additional_config, dict)  # `Options.parse` has checked
     earlier = config.additional_config.get(key, {}).get("layers")  # a target model's, if this is its draft
     digest = hashlib.sha256(repr((earlier, layers)).encode()).hexdigest()
     factors = {"version": __version__, "options": asdict(options), "layers": digest}
-    config.additional_config = {**config.additional_config, key: factors}
+    # A model within a model compiles under its own copy of the config.
+    for holder in (config, *(vars(module).get("vllm_config") for module in model.modules())):
+        if isinstance(holder, VllmConfig) and isinstance(holder.additional_config, dict):
+            holder.additional_config = {**holder.additional_config, key: factors}

@@ -11,7 +11,7 @@ from vllm.model_executor.layers.fused_moe.runner import moe_runner
 cutlass_scaled_mm = _custom_ops.cutlass_scaled_mm
 
 
-def _never(*args: Any) -> bool:
+def _never(*args: Any, **kwargs: Any) -> bool:
     return False
 
 

@@ -4,6 +4,7 @@ import json
 
 import pytest
 import torch
+from vllm.compilation.counter import compilation_counter
 
 from tests.support.compressed import (
     FP8_STATIC,
@@ -22,7 +23,8 @@ pytestmark = pytest.mark.cpu_mode
 
 TOKENS = random_tokens(48)
 LAYERS = 2
-COMPILED = dict(compilation_config={"mode": 3})
+# vLLM's piecewise torch.compile without Inductor's code generation, which is slow and changes roundings.
+TRACED = dict(compilation_config={"mode": 3, "backend": "eager", "custom_ops": ["none"]})
 
 
 def run(model, options=None, **arguments):
@@ -47,24 +49,25 @@ def test_hoisting_changes_only_who_quantizes(tmp_path, architecture):
     model, moe = write_model(tmp_path, architecture), architecture not in ("llama", "qwen3")
     hoisted, counts, summary = run(model)
     check_hoisted(counts, summary, moe)
+    with compilation_counter.expect(num_graphs_seen=1):
+        traced, counts, summary = run(model, **TRACED)
+    check_hoisted(counts, summary, moe)
 
     plain, counts, summary = run(model, {"hoist": False})
     assert (summary.norms_hoisted, summary.moe_hand_overs, counts["fused"]) == (0, 0, 0)
     assert counts["separate"] == (3 if moe else 4) * LAYERS
     torch.testing.assert_close(hoisted, plain, atol=1e-5, rtol=0)
+    torch.testing.assert_close(traced, plain, atol=1e-5, rtol=0)
 
 
-@pytest.mark.parametrize(
-    ("architecture", "inputs"), [("llama", FP8_STATIC), ("qwen3_moe", None), ("olmoe", INT8_STATIC)]
-)
-def test_hand_overs_survive_torch_compile(tmp_path, architecture, inputs):
-    model = write_model(tmp_path / "float", architecture)
-    if inputs:
-        model = write_compressed(model, tmp_path / "static", quantization_config(inputs=inputs))
-    compiled, counts, summary = run(model, **COMPILED)
+@pytest.mark.parametrize(("architecture", "inputs"), [("llama", FP8_STATIC), ("olmoe", INT8_STATIC)])
+def test_static_scales_are_hoisted_under_inductor(tmp_path, architecture, inputs):
+    source = write_model(tmp_path / "float", architecture)
+    model = write_compressed(source, tmp_path / "static", quantization_config(inputs=inputs))
+    compiled, counts, summary = run(model, compilation_config={"mode": 3})
     check_hoisted(counts, summary, moe=architecture != "llama")
     plain, _, _ = run(model, {"hoist": False})
-    assert distance(compiled, plain) < 0.02
+    assert distance(compiled, plain) < 1e-3
 
 
 def test_shared_experts_take_the_same_activation(tmp_path):
@@ -78,7 +81,9 @@ def test_shared_experts_take_the_same_activation(tmp_path):
     model = write_checkpoint(tmp_path / "shared", json.loads((model / "config.json").read_text()), tensors)
 
     hoisted, counts, summary = run(model)
-    assert summary.layers["shared experts"] == {"INT8 (per channel) x INT8 (per token)": 2 * LAYERS}
+    assert summary.layers["shared experts"] == {
+        "INT8 (per channel) x INT8 (per token) on reference": 2 * LAYERS
+    }
     assert counts["separate"] == 2 * LAYERS  # o_proj and the shared down_proj
     torch.testing.assert_close(hoisted, run(model, {"hoist": False})[0], atol=1e-5, rtol=0)
 

@@ -1,21 +1,63 @@
 """The engine with the flag on, and ways to look inside it."""
 
+import gc
 import io
 import logging
+import tempfile
 from collections import Counter
 from contextlib import contextmanager
 
 import torch
+from vllm import EngineArgs
+from vllm.config import set_current_vllm_config
+from vllm.distributed import (
+    destroy_distributed_environment,
+    destroy_model_parallel,
+    init_distributed_environment,
+    initialize_model_parallel,
+)
 
 from tests.support.engine import engine
 
-# Without a GPU, float32 keeps the engine's own rounding out of comparisons.
-DTYPE = "bfloat16" if torch.cuda.is_available() else "float32"
-
 
 def w4a8_engine(model, options=None, **arguments):
-    arguments = dict(dtype=DTYPE) | arguments
+    """Float32 by default, which keeps the engine's own rounding out of comparisons."""
+    gc.freeze()  # vLLM collects garbage many times as it starts, and each pass over its imports is slow
+    arguments = dict(dtype="float32") | arguments
     return engine(model, quantization="w4a8_moe", additional_config={"w4a8_moe": options or {}}, **arguments)
+
+
+def engine_config(model, options=None, **arguments):
+    """What vLLM makes of these arguments, with no engine behind it."""
+    defaults = dict(quantization="w4a8_moe", additional_config={"w4a8_moe": options or {}}, dtype="float32")
+    defaults |= dict(skip_tokenizer_init=True, enforce_eager=True, max_model_len=512)
+    return EngineArgs(str(model), **(defaults | arguments)).create_engine_config()
+
+
+@contextmanager
+def layer_context(model, options=None, **arguments):
+    """Yield the engine's config, with all set up that building and running vLLM's layers needs."""
+    config = engine_config(model, options, **arguments)
+    with tempfile.TemporaryDirectory() as folder, set_current_vllm_config(config), torch.no_grad():
+        init_distributed_environment(1, 0, f"file://{folder}/rendezvous", 0, "gloo")
+        try:
+            initialize_model_parallel(1, 1)
+            yield config
+        finally:
+            destroy_model_parallel()
+            destroy_distributed_environment()
+
+
+def load_model(model, options=None, **arguments):
+    """The model as vLLM's loader leaves it. This is quicker than an engine."""
+    from vllm.model_executor.model_loader import get_model
+
+    with layer_context(model, options, **arguments) as config:
+        gc.freeze()
+        try:
+            return get_model(vllm_config=config)
+        finally:
+            gc.unfreeze()
 
 
 def model_of(llm):

@@ -111,5 +111,6 @@ def _nonzero(divisor: Tensor) -> Tensor:
 
 
 def _chunks(rows: Tensor) -> list[slice]:
-    step = max(1, (_CPU_CHUNK if rows.is_cpu else _GPU_CHUNK) // rows.shape[1])
+    """An eighth of the matrix at most, so that its float32 copies take no more memory than the matrix."""
+    step = max(1, min(_CPU_CHUNK if rows.is_cpu else _GPU_CHUNK, rows.numel() // 8) // rows.shape[1])
     return [slice(start, start + step) for start in range(0, len(rows), step)]
