@@ -1,11 +1,12 @@
 """The packed layout that the GPU kernels read, and its inverse.
 
-    values          uint8   [E, N / 64, K / 128, 4, 64, 16]  a contiguous 4 KiB block for 64 rows x 128 columns
-    group_scales    int16   [E, N / 64, K / group, 64]       multiplier * 16 + zero point
+    values          uint8   [E, K / 128, N / 64, 4, 64, 16]  a contiguous 4 KiB block for 64 rows x 128 columns
+    group_scales    int16   [E, K / 128, N / 64, G, 64]      multiplier * 16 + zero point
                     int32   (if exact)                       a float32 scale, the zero point in its last 4 bits
     channel_scales  float32 [E, N]
 
-N and K are padded with zero weights. In a block a row has 64 bytes, in four pieces of 16. Its word i holds
+N and K are padded with zero weights, and G is 128 / group. Blocks of the same columns are adjacent, so a tile of
+any height is one copy. In a block a row has 64 bytes, in four pieces of 16. Its word i holds
 columns 4i to 4i + 3 and the same 64 further on: the two words that one thread feeds to the tensor core. In a
 gated weight, gate and up rows alternate in eights, so one thread ends up with both.
 """
@@ -34,20 +35,22 @@ def _nibble_order(dtype: torch.dtype, device: torch.device) -> Tensor:
 def pack_codes(codes: Tensor, dtype: torch.dtype) -> Tensor:
     """Padded codes [..., N, K], one in each byte, to blocks."""
     ordered = codes.unflatten(-1, (-1, BLOCK_COLUMNS))[..., _nibble_order(dtype, codes.device)]
-    return pack_nibbles(ordered).unflatten(-1, (4, 16)).unflatten(-4, (-1, BLOCK_ROWS)).movedim(-4, -2)
+    return pack_nibbles(ordered).unflatten(-1, (4, 16)).unflatten(-4, (-1, BLOCK_ROWS)).movedim((-3, -4), (-5, -2))
 
 
 def unpack_codes(blocks: Tensor, dtype: torch.dtype) -> Tensor:
     """The inverse of `pack_codes`."""
-    ordered = unpack_nibbles(blocks.movedim(-2, -4).flatten(-5, -4).flatten(-2))
+    ordered = unpack_nibbles(blocks.movedim((-5, -2), (-3, -4)).flatten(-5, -4).flatten(-2))
     return ordered[..., _nibble_order(dtype, blocks.device).argsort()].flatten(-2)
 
 
-def pack_group_scales(words: Tensor) -> Tensor:
-    """[..., N, G] to blocks, in which rows r and r + 8 are neighbours: a thread needs just those two."""
-    return words.unflatten(-2, (-1, BLOCK_ROWS // 16, 2, 8)).movedim(-1, -4).transpose(-1, -2).flatten(-3)
+def pack_group_scales(words: Tensor, group_size: int) -> Tensor:
+    """[..., N, K / group] to blocks, in which rows r and r + 8 are neighbours: a thread needs just those two."""
+    rows = words.mT.unflatten(-1, (-1, BLOCK_ROWS // 16, 2, 8)).transpose(-1, -2).flatten(-3)
+    return rows.unflatten(-3, (-1, BLOCK_COLUMNS // group_size)).transpose(-2, -3)
 
 
 def unpack_group_scales(blocks: Tensor) -> Tensor:
     """The inverse of `pack_group_scales`."""
-    return blocks.unflatten(-1, (BLOCK_ROWS // 16, 8, 2)).transpose(-1, -2).movedim(-4, -1).flatten(-5, -2)
+    rows = blocks.transpose(-2, -3).flatten(-4, -3)
+    return rows.unflatten(-1, (BLOCK_ROWS // 16, 8, 2)).transpose(-1, -2).flatten(-4).mT

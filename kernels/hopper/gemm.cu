@@ -22,7 +22,7 @@ struct Problem {
   const float* out_scales;     // one for each expert, if QUANTIZED
   char* out;
   const int4* tiles;  // the count, then (expert, first row, rows) for each; null: `rows` cut every `tile_rows`
-  int rows, tile_rows, columns, outputs, blocks, x_stride, out_stride, row_scale_stride, out_scale_stride;
+  int rows, tile_rows, most_tiles, columns, outputs, blocks, x_stride, out_stride, row_scale_stride, out_scale_stride;
   int band;               // tiles that take each column together, and so share its weights in L2
   int tiles_are_settled;  // they were written before the preceding kernel, so weights can be fetched during it
   int weights_read_once;
@@ -33,6 +33,8 @@ constexpr int GROUPS = 128 / GROUP;              // in one stage
 constexpr int OCTETS = GATED ? SLABS : 2 * SLABS;  // of output channels, for each warp
 constexpr int OCTET_BYTES = 256 + 128 / OCTETS;  // 16 tokens, padded so that reading across octets hits all banks
 constexpr bool MOVES_REGISTERS = WARP_GROUPS == 2 && GATHER_WARPS == 3 && RESIDENT == 1;
+// ptxas reserves 8 registers throughout the kernel for each width whose MMAs run on into the next step.
+constexpr bool DRAINS = TOKENS > 64;
 
 struct Shared {
   char tokens[STAGES][TOKENS * 128];
@@ -63,42 +65,49 @@ struct Work {
   int expert, first, rows, block;
 };
 
-// Calls `run` for each of this thread block's pieces of work, and looks the next one up meanwhile.
+INLINE int4 look_up(const Problem& p, int tile) {
+  tile = min(tile, p.most_tiles - 1);
+  if (p.tiles) return __ldcg(p.tiles + 1 + tile);
+  return make_int4(0, tile * p.tile_rows, min(p.tile_rows, p.rows - tile * p.tile_rows), 0);
+}
+
+// A whole warp calls `run` for each of its thread block's pieces of work, which it looks up 32 at a time. The
+// blocks take turns forwards and then backwards, which evens out tiles that come largest first.
 template <class Run>
 INLINE void for_each_work(const Problem& p, Run run) {
-  const u32 tiles = p.tiles ? __ldcg(&p.tiles->x) : (p.rows + p.tile_rows - 1) / p.tile_rows;
-  const u32 across = (p.blocks + BLOCKS - 1) / BLOCKS, total = tiles * across;
-  const auto find = [&](u32 index) -> Work {
-    const u32 start = index / (p.band * across) * p.band, height = min(p.band, tiles - start);
-    const u32 within = index - start * across;
-    const int tile = start + within % height, block = within / height * BLOCKS;
-    if (!p.tiles) return {0, tile * p.tile_rows, min(p.tile_rows, p.rows - tile * p.tile_rows), block};
-    const int4 entry = __ldcg(p.tiles + 1 + tile);
-    return {entry.x, entry.y, entry.z, block};
-  };
-  u32 index = blockIdx.x;
-  if (index >= total) return;
-  for (Work next = find(index); index < total;) {
-    const Work work = next;
-    if ((index += gridDim.x) < total) next = find(index);
-    run(work);
+  for (u32 round = 0;; round += 32) {
+    const u32 tiles = p.tiles ? __ldcg(&p.tiles->x) : p.most_tiles;
+    const u32 across = (p.blocks + BLOCKS - 1) / BLOCKS, lane = threadIdx.x % 32;
+    const u32 index = (round + lane) * gridDim.x + (lane % 2 ? gridDim.x - 1 - blockIdx.x : blockIdx.x);
+    const u32 start = index / (p.band * across) * p.band, within = index - start * across;
+    u32 tile = start + within % p.band, column = within / p.band;
+    int4 entry = look_up(p, tile);  // without waiting for the count, which only the last band needs
+    if (const u32 height = tiles - start; height - 1 < p.band - 1)
+      entry = look_up(p, start + within % height), column = within / height;
+    const u32 owner = index < tiles * across ? entry.x * 512 + entry.z : 0, first = entry.y;  // expert and rows in one
+#pragma unroll 1
+    for (int i = 0; i < 32; ++i) {
+      const int both = __shfl_sync(~0u, owner, i);
+      if (!both) return;
+      run(Work{both >> 9, int(__shfl_sync(~0u, first, i)), both & 511, int(__shfl_sync(~0u, column, i)) * BLOCKS});
+    }
   }
 }
 
-// One thread's job. Blocks past the last repeat it, and their outputs are dropped.
+// Where the weight ends within a tile, the stage keeps stale bytes, which reach no stored output.
 INLINE void stream_weights(const Problem& p, Ring ring, int steps) {
+  constexpr u32 SCALE_BYTES = GROUPS * 128;
   const u64 policy = cache_policy(p.weights_read_once);
   for_each_work(p, [&](const Work& work) {
-    const i64 first = (i64(work.expert) * p.blocks + work.block) * steps;
+    const u32 count = min(BLOCKS, p.blocks - work.block);
+    u64 block = u64(work.expert) * steps * p.blocks + work.block;
 #pragma unroll 1
-    for (int step = 0; step < steps; ++step, ring.advance()) {
+    for (int step = 0; step < steps; ++step, block += p.blocks, ring.advance()) {
       barrier_wait(ring.emptied(), ring.lap ^ 1);
-      barrier_expect(ring.filled(), BLOCKS * (4096 + GROUPS * 128));
-#pragma unroll
-      for (int b = 0; b < BLOCKS; ++b) {
-        const i64 block = first + (min(b, p.blocks - 1 - work.block) * steps + step);
-        copy_bulk(ring.address(shared->codes[ring.stage] + b * 4096), p.values + block * 4096, 4096, ring.filled(), policy);
-        copy_bulk(ring.address(shared->scales[ring.stage][b]), p.group_scales + block * (GROUPS * 128), GROUPS * 128,
+      if (elect_one()) {
+        barrier_expect(ring.filled(), count * (4096 + SCALE_BYTES));
+        copy_bulk(ring.address(shared->codes[ring.stage]), p.values + block * 4096, count * 4096, ring.filled(), policy);
+        copy_bulk(ring.address(shared->scales[ring.stage]), p.group_scales + block * SCALE_BYTES, count * SCALE_BYTES,
                   ring.filled(), policy);
       }
     }
@@ -118,6 +127,8 @@ INLINE void gather_tokens(const Problem& p, Ring ring, int steps, int thread) {
       const int r = work.first + min(i * AT_ONCE + row, work.rows - 1);
       sources[i] = p.sources ? __ldcg(p.sources + r) : r;
     }
+#pragma unroll
+    for (u32& source : sources) source *= p.x_stride / 16;
     const int left = work.rows - row;
 #pragma unroll 1
     for (int step = 0; step < steps; ++step, ring.advance()) {
@@ -128,8 +139,7 @@ INLINE void gather_tokens(const Problem& p, Ring ring, int steps, int thread) {
       barrier_wait(ring.emptied(), ring.lap ^ 1);
 #pragma unroll
       for (int i = 0; i < PASSES; ++i)
-        if (i * AT_ONCE < left)
-          copy_16(to + places[i % 2] + i * AT_ONCE * 128, from, sources[i], p.x_stride, inside ? 16 : 0);
+        copy_16_if(i * AT_ONCE < left, to + places[i % 2] + i * AT_ONCE * 128, from, sources[i], inside ? 16 : 0);
       barrier_arrive_after_copies(ring.filled());
     }
   });
@@ -139,26 +149,9 @@ INLINE void gather_tokens(const Problem& p, Ring ring, int steps, int thread) {
 // A warp owns SLABS slabs of 16 consecutive weight rows; a thread, rows lane / 4 and 8 more.
 using Sums = Sum[SLABS][TOKENS / 2];
 
-template <int LOW, int HIGH>
-INLINE void issue(Sum* sums, int rows, const u32* first, const u32* second, u64 tokens) {
-  constexpr int MIDDLE = (LOW + HIGH) / 32 * 16;
-  if constexpr (LOW == HIGH) {
-    mma_begin();
-    mma<LOW>(sums, first, tokens);
-    mma<LOW>(sums, second, tokens + 4);
-    mma_commit();
-  } else if (rows <= MIDDLE) {
-    issue<LOW, MIDDLE>(sums, rows, first, second, tokens);
-  } else {
-    issue<MIDDLE + 16, HIGH>(sums, rows, first, second, tokens);
-  }
-}
-
-// The inner loop, in the narrowest variant that holds the tile's rows.
+// The inner loop, for WIDTH tokens.
 template <int WIDTH>
-INLINE void multiply(Sums& sums, int rows, Ring& ring, int steps, int warp, int lane) {
-  if constexpr (MODE && WIDTH > 16)
-    if (rows <= WIDTH - 16) return multiply<WIDTH - 16>(sums, rows, ring, steps, warp, lane);
+INLINE void multiply(Sums& sums, Ring& ring, int steps, int warp, int lane) {
   const auto pin_sums = [&] {
 #pragma unroll
     for (int i = 0; i < SLABS * WIDTH / 2; ++i) pin(sums[i / (WIDTH / 2)][i % (WIDTH / 2)]);
@@ -188,19 +181,30 @@ INLINE void multiply(Sums& sums, int rows, Ring& ring, int steps, int warp, int 
       u32 first[4], second[4];
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        first[i] = Folder(i % 2 ? early >> 16 : short(early)).half<0>(codes[s][h][i]);
-        second[i] = Folder(i % 2 ? late >> 16 : short(late)).half<1>(codes[s][h][i]);
+        first[i] = Folder(early, i % 2).half<0>(codes[s][h][i]);
+        second[i] = Folder(late, i % 2).half<1>(codes[s][h][i]);
       }
-      issue<MODE ? WIDTH : 16, WIDTH>(sums[s], rows, first, second, tokens + 2 * h);
+      mma_begin();
+      mma<WIDTH>(sums[s], first, tokens + 2 * h, h > 0 || step > 0);
+      mma<WIDTH>(sums[s], second, tokens + 2 * h + 4, true);
+      mma_commit();
       mma_wait<1>();
-      if (MODE != 1 && unit == 0) barrier_arrive_if(lane == 0 && step > 0, in_use);
+      if (!DRAINS && unit == 0) barrier_arrive_if(lane == 0 && step > 0, in_use);
     }
     in_use = ring.emptied();
-    if (MODE == 1) { mma_wait<0>(); barrier_arrive_if(lane == 0, in_use); }
+    if constexpr (DRAINS) mma_wait<0>(), barrier_arrive_if(lane == 0, in_use);
   }
-  mma_wait<0>();
+  if constexpr (!DRAINS) mma_wait<0>(), barrier_arrive_if(lane == 0, in_use);
   pin_sums();
-  if (MODE != 1) barrier_arrive_if(lane == 0, in_use);
+}
+
+// Takes the narrowest width from LOW to HIGH that holds the rows.
+template <int LOW, int HIGH>
+INLINE void multiply_rows(int rows, Sums& sums, Ring& ring, int steps, int warp, int lane) {
+  constexpr int MIDDLE = (LOW + HIGH) / 32 * 16;
+  if constexpr (LOW == HIGH) multiply<LOW>(sums, ring, steps, warp, lane);
+  else if (rows <= MIDDLE) multiply_rows<LOW, MIDDLE>(rows, sums, ring, steps, warp, lane);
+  else multiply_rows<MIDDLE + 16, HIGH>(rows, sums, ring, steps, warp, lane);
 }
 
 INLINE float gated_silu(float gate, float up) {
@@ -227,7 +231,7 @@ INLINE u32 quantize_four(u32 low, u32 high, float factor) {
 
 // Scales the sums, then turns each 16 tokens round in shared memory, so that a thread stores 8 adjacent channels.
 INLINE void finish(const Problem& p, const Work& work, Sums& sums, const float (&scales)[SLABS][2], int warp, int lane) {
-  constexpr int PIECES = 16 * OCTETS, BYTES = QUANTIZED ? 1 : 2;
+  constexpr int PASSES = OCTETS == 4 ? 2 : 1, BYTES = QUANTIZED ? 1 : 2;
   const int first = (work.block * 4 + warp * SLABS) * (GATED ? 8 : 16), channel = first + lane % OCTETS * 8;
   float bias[2 * SLABS] = {};
   if (!GATED && p.bias)
@@ -236,17 +240,33 @@ INLINE void finish(const Problem& p, const Work& work, Sums& sums, const float (
   const float factor = QUANTIZED ? 1.0f / p.out_scales[work.expert * p.out_scale_stride] : 0;
   const i64 pitch = i64(p.out_stride) * BYTES;
   char* to = p.out + (work.first + lane / OCTETS) * pitch + channel * BYTES;
-  const int left = channel < p.outputs ? work.rows - lane / OCTETS : 0;
+  int left = channel < p.outputs && lane / OCTETS < 16 ? work.rows - lane / OCTETS : 0;
   char* const turned = shared->transposed[warp];
+  uint4 pieces[PASSES];
+  const auto store = [&] {  // called a turn late, so that no instruction waits for shared memory
+#pragma unroll
+    for (const uint4& v : pieces) {
+      if (left > 0) {
+        if constexpr (QUANTIZED)
+          *reinterpret_cast<uint2*>(to) = {quantize_four(v.x, v.y, factor), quantize_four(v.z, v.w, factor)};
+        else
+          *reinterpret_cast<uint4*>(to) = v;
+      }
+      to += 16 / PASSES * pitch, left -= 16 / PASSES;
+    }
+  };
   await_copies();
   __syncwarp();
+  const float2* row_scales = reinterpret_cast<const float2*>(shared->row_scales[warp]) + lane % 4;
+  float2 rows[2] = {row_scales[0], row_scales[4]};
 #pragma unroll
   for (int token = 0; token < TOKENS; token += 16) {
-    if (token >= work.rows) break;
+    if (token && token >= work.rows) break;
     u32 pairs[OCTETS][2];
 #pragma unroll
     for (int t = 0; t < 2; ++t) {
-      const float2 row = *reinterpret_cast<const float2*>(&shared->row_scales[warp][token + 8 * t + lane % 4 * 2]);
+      const float2 row = rows[t];
+      if (token + 16 < TOKENS) rows[t] = row_scales[token / 2 + 8 + 4 * t];
 #pragma unroll
       for (int s = 0; s < SLABS; ++s) {
         float y[4];
@@ -263,33 +283,30 @@ INLINE void finish(const Problem& p, const Work& work, Sums& sums, const float (
         }
       }
     }
+    if (token) store();
+    __syncwarp();
 #pragma unroll
     for (int o = 0; o < OCTETS; ++o)
       store_transposed(address(turned) + o * OCTET_BYTES + lane % 16 * 16, pairs[o][0], pairs[o][1]);
     __syncwarp();
 #pragma unroll
-    for (int piece = 0; piece < PIECES; piece += 32) {
-      const int t = piece / OCTETS;
-      const uint4 v = *reinterpret_cast<const uint4*>(turned + lane % OCTETS * OCTET_BYTES + (t + lane / OCTETS) % 16 * 16);
-      if (piece + lane < PIECES && token + t < left) {
-        if constexpr (QUANTIZED)
-          *reinterpret_cast<uint2*>(to) = {quantize_four(v.x, v.y, factor), quantize_four(v.z, v.w, factor)};
-        else
-          *reinterpret_cast<uint4*>(to) = v;
-      }
-      to += min(32 / OCTETS, 16) * pitch;
-    }
-    __syncwarp();
+    for (int i = 0; i < PASSES; ++i)
+      pieces[i] = *reinterpret_cast<const uint4*>(turned + lane % OCTETS * OCTET_BYTES + (8 * i + lane / OCTETS % 16) * 16);
   }
+  store();
+  __syncwarp();
 }
 
-INLINE void consume(const Problem& p, Ring ring, int steps, int warp, int lane) {
+INLINE void consume(const Problem& p, Ring ring, int steps) {
+  const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), lane = threadIdx.x % 32;
+  Sums sums = {};
   bool late = STAGGER && warp >= 4;
-  for_each_work(p, [&](Work work) {
-    work.rows = __shfl_sync(~0u, work.rows, 0);  // tells the compiler that the warp stays together
-#pragma unroll 1
-    for (int r = lane; r < work.rows; r += 32)
-      copy_4(address(&shared->row_scales[warp][r]), p.row_scales + (work.first + r) * p.row_scale_stride);
+  for_each_work(p, [&](const Work& work) {
+#pragma unroll
+    for (int i = 0; i < TOKENS; i += 32) {
+      const int r = min(i + lane, work.rows - 1);
+      copy_4_if(r == i + lane, address(shared->row_scales[warp] + i + lane), p.row_scales + (work.first + r) * p.row_scale_stride);
+    }
     const int slab = min(work.block * 4 + warp * SLABS, p.blocks * 4 - SLABS);
     const float* channel = p.channel_scales + (i64(work.expert) * p.blocks * 4 + slab) * 16 + lane / 4;
     float scales[SLABS][2];
@@ -301,14 +318,13 @@ INLINE void consume(const Problem& p, Ring ring, int steps, int warp, int lane) 
       __syncwarp();
       late = false;
     }
-    Sums sums = {};
-    multiply<TOKENS>(sums, work.rows, ring, steps, warp, lane);
+    multiply_rows<16, TOKENS>(work.rows, sums, ring, steps, warp, lane);
     finish(p, work, sums, scales, warp, lane);
   });
 }
 
 extern "C" __global__ __launch_bounds__(THREADS, RESIDENT) void gemm(const __grid_constant__ Problem p) {
-  const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), lane = threadIdx.x % 32, steps = (p.columns + 127) / 128;
+  const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), steps = (p.columns + 127) / 128;
   if (threadIdx.x < STAGES) {
     if (address(shared) % 1024) __trap();
     barrier_init(address(&shared->filled[threadIdx.x]), 1 + 32 * GATHER_WARPS);
@@ -316,16 +332,15 @@ extern "C" __global__ __launch_bounds__(THREADS, RESIDENT) void gemm(const __gri
     asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
   }
   __syncthreads();
-  const Ring ring;
   __builtin_assume(steps > 0);
   if (warp >= WARPS) {
     if constexpr (MOVES_REGISTERS) asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
     if (warp > WARPS || !p.tiles_are_settled) await_predecessor();
-    if (warp > WARPS) gather_tokens(p, ring, steps, threadIdx.x - 32 * (WARPS + 1));
-    else if (lane == 0) stream_weights(p, ring, steps);
+    if (warp > WARPS) gather_tokens(p, Ring{}, steps, threadIdx.x - 32 * (WARPS + 1));
+    else stream_weights(p, Ring{}, steps);
   } else {
     if constexpr (MOVES_REGISTERS) asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
     await_predecessor();
-    consume(p, ring, steps, warp, lane);
+    consume(p, Ring{}, steps);
   }
 }

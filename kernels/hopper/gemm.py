@@ -15,16 +15,18 @@ from .runtime import Kernel, compile_source
 def _mma_header(fp8: bool, widest: int) -> str:
     """An `mma` for each width. PTX lists every accumulator register, so C++ templates cannot write these."""
     kind, types, register, signs = ("float", "f32.e4m3.e4m3", "f", ", 1, 1") if fp8 else ("int", "s32.s8.s8", "r", "")
-    lines = [f"using Sum = {kind};", "template <int WIDTH> INLINE void mma(Sum* d, const u32* a, u64 b);"]
+    parameters = "(Sum* d, const u32* a, u64 b, bool adds)"
+    lines = [f"using Sum = {kind};", f"template <int WIDTH> INLINE void mma{parameters};"]
     for width in range(16, widest + 1, 16):
         count = width // 2
         sums = ", ".join(f"%{i}" for i in range(count))
         weights = ", ".join(f"%{count + i}" for i in range(4))
         outputs = ", ".join(f'"+{register}"(d[{i}])' for i in range(count))
         lines.append(
-            f"template <> INLINE void mma<{width}>(Sum* d, const u32* a, u64 b) {{ asm volatile("
-            f'"wgmma.mma_async.sync.aligned.m64n{width}k32.{types} {{{sums}}}, {{{weights}}}, %{count + 4}, 1{signs};"'
-            f' : {outputs} : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b)); }}'
+            f"template <> INLINE void mma<{width}>{parameters} {{ asm volatile("
+            f'"{{ .reg .pred p; setp.ne.u32 p, %{count + 5}, 0; wgmma.mma_async.sync.aligned"'
+            f'".m64n{width}k32.{types} {{{sums}}}, {{{weights}}}, %{count + 4}, p{signs}; }}" : {outputs}'
+            ' : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(u32(adds))); }'
         )
     return "\n".join(lines)
 
@@ -73,7 +75,7 @@ def run(p: Product, tile: HopperTile) -> None:
         *(p.bias, p.out_scales, p.out, p.tiles),
     )
     numbers = (
-        *(len(p.out), p.tile_rows, form.columns, p.out.shape[1], blocks, p.x.stride(0), p.out.stride(0)),
+        *(len(p.out), p.tile_rows, p.most_tiles, form.columns, p.out.shape[1], blocks, p.x.stride(0), p.out.stride(0)),
         *(p.row_scales.numel() > 1, p.out_scales is not None and p.out_scales.numel() > 1, p.band),
         p.tiles is None or p.sources is None,  # the sort directly precedes only the product that gathers
         len(p.out) <= form.experts * p.tile_rows,

@@ -11,6 +11,13 @@ INLINE void await_predecessor() {
   asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
 }
 
+// True in one thread of the warp. Unlike `lane == 0`, it lets the compiler issue bulk copies without a loop.
+INLINE bool elect_one() {
+  u32 elected;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }" : "=r"(elected));
+  return elected;
+}
+
 INLINE void barrier_init(u32 barrier, u32 arrivals) {
   asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
 }
@@ -45,14 +52,16 @@ INLINE void copy_bulk(u32 to, const void* from, u32 bytes, u32 barrier, u64 poli
                " [%0], [%1], %2, [%3], %4;" ::"r"(to), "l"(from), "r"(bytes), "r"(barrier), "l"(policy) : "memory");
 }
 
-// Writes 16 bytes: the first `bytes` from `column + row * stride`, and then zeros.
-INLINE void copy_16(u32 to, const void* column, u32 row, u32 stride, u32 bytes) {
-  asm volatile("{ .reg .u64 a; mad.wide.u32 a, %2, %3, %1; cp.async.cg.shared.global [%0], [a], 16, %4; }"
-               ::"r"(to), "l"(column), "r"(row), "r"(stride), "r"(bytes) : "memory");
+// Writes 16 bytes: the first `bytes` from `column + 16 * row`, and then zeros.
+INLINE void copy_16_if(bool condition, u32 to, const void* column, u32 row, u32 bytes) {
+  asm volatile("{ .reg .u64 a; .reg .pred p; setp.ne.u32 p, %4, 0; mad.wide.u32 a, %2, 16, %1;"
+               "@p cp.async.cg.shared.global [%0], [a], 16, %3; }"
+               ::"r"(to), "l"(column), "r"(row), "r"(bytes), "r"(u32(condition)) : "memory");
 }
 
-INLINE void copy_4(u32 to, const void* from) {
-  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(to), "l"(from) : "memory");
+INLINE void copy_4_if(bool condition, u32 to, const void* from) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p cp.async.ca.shared.global [%0], [%1], 4; }"
+               ::"r"(to), "l"(from), "r"(u32(condition)) : "memory");
 }
 
 INLINE void await_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }

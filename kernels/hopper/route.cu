@@ -43,6 +43,7 @@ INLINE void choose(const Router& r, int token, int* ids, float* weights) {
 #pragma unroll
   for (int i = 0; i < PER_LANE; ++i) keys[i] = 32 * i + lane < r.choices ? to_key(logits[i]) : 0;
   u32 my_key = 0, my_id = 0;  // lane j keeps choice j
+#pragma unroll 1
   for (int j = 0; j < r.top_k; ++j) {
     u32 best = keys[0], id = lane;
 #pragma unroll
@@ -75,30 +76,30 @@ extern "C" __global__ void top_k(const __grid_constant__ Router r) {
   if (r.choices_are_settled) await_predecessor();
 }
 
-// Exclusive prefix sums over the thread block, of two 32-bit counts at once.
-INLINE u64 sum_before(u64 value) {
-  __shared__ u64 warp_totals[32];
+// The sum of `value` over the block's earlier threads.
+INLINE u32 sum_before(u32 value) {
+  __shared__ u32 warp_totals[32];
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
-  u64 sum = value;
+  u32 sum = value;
 #pragma unroll
   for (int distance = 1; distance < 32; distance *= 2) {
-    const u64 other = __shfl_up_sync(~0u, sum, distance);
+    const u32 other = __shfl_up_sync(~0u, sum, distance);
     if (lane >= distance) sum += other;
   }
   if (lane == 31) warp_totals[warp] = sum;
   __syncthreads();
-  const u64 earlier = lane < warp ? warp_totals[lane] : 0;
-  return sum - value + (u64(__reduce_add_sync(~0u, u32(earlier >> 32))) << 32 | __reduce_add_sync(~0u, u32(earlier)));
+  return sum - value + __reduce_add_sync(~0u, lane < warp ? warp_totals[lane] : 0);
 }
 
 // Every thread block counts all the slots and places its own, one a thread, so none waits for another. There is
 // a thread for each expert. Given logits, a single block makes the choices first.
 extern "C" __global__ __launch_bounds__(1024) void sort(const __grid_constant__ Router r) {
   __shared__ int counts[3][1024];  // in earlier blocks, this one and later ones
+  __shared__ u32 tiles_of_width[32];  // in units of 16 rows; the widest are listed first
   __shared__ int chosen_ids[FUSED_SLOTS];
   __shared__ float chosen_weights[FUSED_SLOTS];
   const int thread = threadIdx.x, slots = r.tokens * r.top_k, slot = blockIdx.x * blockDim.x + thread;
-  counts[0][thread] = counts[1][thread] = counts[2][thread] = 0;
+  counts[0][thread] = counts[1][thread] = counts[2][thread] = tiles_of_width[thread % 32] = 0;
   if (!r.choices_are_settled) await_predecessor();
   if (r.logits)
     for (int token = thread / 32; token < r.tokens; token += blockDim.x / 32) choose(r, token, chosen_ids, chosen_weights);
@@ -114,15 +115,16 @@ extern "C" __global__ __launch_bounds__(1024) void sort(const __grid_constant__ 
     weight = r.logits ? chosen_weights[slot] : __ldcg(r.weights + slot);
     expert = local(r.logits ? chosen_ids[slot] : __ldcg(r.ids + slot * r.id_stride));
   }
-  for (int first = 0; gridDim.x > 1 && first < gridDim.x; first += 16) {
-    int ids[16];
+#pragma unroll 1
+  for (int first = 0; gridDim.x > 1 && first < gridDim.x; first += 8) {
+    int ids[8];
 #pragma unroll
-    for (int i = 0; i < 16; ++i) {
+    for (int i = 0; i < 8; ++i) {
       const int other = (first + i) * blockDim.x + thread;
       ids[i] = other < slots && other != slot ? __ldcg(r.ids + other * r.id_stride) : -1;
     }
 #pragma unroll
-    for (int i = 0; i < 16; ++i)
+    for (int i = 0; i < 8; ++i)
       if (const int e = local(ids[i]); e >= 0) atomicAdd(&counts[first + i < blockIdx.x ? 0 : 2][e], 1);
   }
   if (expert >= 0) {
@@ -133,14 +135,21 @@ extern "C" __global__ __launch_bounds__(1024) void sort(const __grid_constant__ 
 
   const u32 rows = counts[0][thread] + counts[1][thread] + counts[2][thread];
   const u32 tiles = (rows + r.tile_rows - 1) / r.tile_rows, units = (rows + 15) / 16;
-  const u64 before = sum_before(u64(tiles) << 32 | rows);
-  const u32 first_row = before, first_tile = before >> 32;
+  const bool lists = blockIdx.x == 0 && tiles;
+  const u32 each = lists ? units / tiles : 0, wider = units - each * tiles, widest = each + (wider > 0);
+  u32 first_tile = lists ? atomicAdd(&tiles_of_width[widest], tiles) : 0;
+  const u32 first_row = sum_before(rows);
   counts[0][thread] += first_row;
-  for (u32 i = blockIdx.x; i < tiles; i += gridDim.x) {
-    const u32 each = units / tiles, wider = units % tiles, start = 16 * (i * each + min(i, wider));
-    r.tiles[1 + first_tile + i] = make_int4(thread, first_row + start, min(16 * (each + (i < wider)), rows - start), 0);
+  if (lists) {
+#pragma unroll 1
+    for (int width = r.tile_rows / 16; width > widest; --width) first_tile += tiles_of_width[width];
+#pragma unroll 1
+    for (u32 i = 0; i < tiles; ++i) {
+      const u32 start = 16 * (i * each + min(i, wider));
+      r.tiles[1 + first_tile + i] = make_int4(thread, first_row + start, min(16 * (each + (i < wider)), rows - start), 0);
+    }
   }
-  if (slot == blockDim.x - 1) r.tiles->x = first_tile + tiles;
+  if (slot < 32) r.tiles->x = __reduce_add_sync(~0u, tiles_of_width[slot]);
   __syncthreads();
 
   const int position = expert < 0 ? -1 : counts[0][expert] + rank, token = slot / r.top_k;

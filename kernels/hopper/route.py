@@ -59,6 +59,6 @@ def run(
     if logits is not None and tokens > FUSED_TOKENS:
         choose.launch(ceil_div(tokens, 4), 128, (logits, *pointers), (*numbers, after_quantizing))
         logits, after_quantizing = None, False
-    wanted = tokens * (top_k if logits is None else 32)
-    threads = round_up(max(min(wanted, 1024), schedule.experts), 32)
+    wanted = min(max(tokens * top_k // 8, 128), 1024) if logits is None else 32 * tokens
+    threads = round_up(max(wanted, schedule.experts), 32)
     sort.launch(ceil_div(tokens * top_k, threads), threads, (logits, *pointers), (*numbers, after_quantizing))

@@ -6,6 +6,12 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 
 @triton.jit
+def release_successor(ARCH: tl.constexpr) -> None:
+    if ARCH >= 90:
+        gdc_launch_dependents()
+
+
+@triton.jit
 def await_predecessor(ARCH: tl.constexpr) -> None:
     """A kernel lets its successor start only once its own predecessor has finished.
 
@@ -13,7 +19,7 @@ def await_predecessor(ARCH: tl.constexpr) -> None:
     """
     if ARCH >= 90:
         gdc_wait()
-        gdc_launch_dependents()
+    release_successor(ARCH)
 
 
 @triton.jit

@@ -24,8 +24,9 @@ def _load_words(Words: tl.tensor, row: tl.tensor, EXACT: tl.constexpr) -> tl.ten
     pair, second = row // 16 * 8 + row % 8, row // 8 % 2
     if EXACT:
         return tl.load(Words + 2 * pair + second)
-    else:
-        return tl.load(Words + pair) << (16 - 16 * second) >> 16
+    else:  # choosing the half by a shift would make Triton send the unpacked weights through shared memory
+        low, high = tl.load(Words + pair, second == 0, 0), tl.load(Words + pair, second == 1, 0)
+        return (low << 16 | high) >> 16
 
 
 @triton.jit
@@ -35,6 +36,7 @@ def _inner_loop(
     Words: tl.tensor,
     block: tl.tensor,
     row: tl.tensor,
+    blocks: int,
     columns: int,
     GROUP: tl.constexpr,
     EXACT: tl.constexpr,
@@ -48,14 +50,15 @@ def _inner_loop(
     partial: tl.constexpr = tl.float32 if FP8 else tl.int32
     steps, k = tl.cdiv(columns, 128), tl.arange(0, width)
     Tokens = Tokens[None, :] + k[:, None]
-    Values += (block * steps * 4096 + row * 16)[:, None] + (k // 16 * 1024 + k % 16)[None, :]
-    Words += block * steps * (128 // GROUP * group_words)
+    Values += (block * 4096 + row * 16)[:, None] + (k // 16 * 1024 + k % 16)[None, :]
+    Words += block * (128 // GROUP * group_words)
     sums = tl.zeros((row.shape[0], Tokens.shape[1]), partial)
     total = tl.zeros(sums.shape, tl.float32)
     for step in range(steps):
+        Codes = Values + tl.cast(step * blocks, tl.int64) * 4096
         for first in tl.static_range(0, 128, width):
-            words = _load_words(Words + (step * (128 // GROUP) + first // GROUP) * group_words, row, EXACT)
-            packed = tl.load(Values + (step * 4096 + first % 64 * 64))
+            words = _load_words(Words + (step * blocks * (128 // GROUP) + first // GROUP) * group_words, row, EXACT)
+            packed = tl.load(Codes + first % 64 * 64)
             weights = unpack(packed, 256 | (words & 15) if EXACT else words, first // 64, FP8, ARCH)
             if RAGGED:
                 x = tl.load(Tokens + (step * 128 + first), k[:, None] < columns - step * 128 - first, 0)
@@ -127,13 +130,13 @@ def _gemm(
     # Rows and blocks past the last repeat it, and their outputs are dropped.
     token, channel = tl.arange(0, TOKENS), column * CHANNELS + tl.arange(0, CHANNELS)
     row = (first + tl.minimum(token, count - 1)).to(tl.int64)
-    block = (expert * blocks + tl.minimum(channel // 64, blocks - 1)).to(tl.int64)
+    block, earlier = tl.minimum(channel // 64, blocks - 1), tl.cast(expert * blocks, tl.int64)
     source = row if Sources is None else tl.load(Sources + row).to(tl.int64)
-    channel_scales = tl.load(ChannelScales + block * 64 + channel % 64)
-    row_scales = tl.load(RowScales + row * row_scale_stride)
-    y = _inner_loop(X + source * x_stride, Values, Words, block, channel % 64, columns, GROUP, EXACT, RAGGED, FP8, ARCH)
+    Tokens, first_block = X + source * x_stride, earlier * tl.cdiv(columns, 128) + block
+    y = _inner_loop(Tokens, Values, Words, first_block, channel % 64, blocks, columns, GROUP, EXACT, RAGGED, FP8, ARCH)
 
-    y = y * channel_scales[:, None] * row_scales[None, :]
+    y *= tl.load(ChannelScales + (earlier + block) * 64 + channel % 64)[:, None]
+    y *= tl.load(RowScales + row.to(tl.int32) * row_scale_stride)[None, :]
     if Bias is not None:
         y += tl.load(Bias + channel, channel < outputs).to(tl.float32)[:, None]
     if GATED:
@@ -157,5 +160,7 @@ def run(p: Product, tile: TritonTile) -> None:
         *(form.gated, form.dtype != torch.int8, _MODEL_DTYPES[p.model_dtype]),
         num_warps=tile.warps,
         num_stages=tile.stages,
+        # Triton waits after every MMA, so only a second resident block hides the unpacking.
+        maxnreg=128 if tile.warps == 8 and not form.exact else None,
         **triton_options(p.x.device),
     )

@@ -12,7 +12,7 @@ from ..routing import Chosen, Schedule
 from ..weights import ceil_div, round_up
 from .common import await_predecessor
 
-_CHUNK = 128  # slots that are ranked by comparing every pair
+_CHUNK = 64  # slots that are ranked by comparing every pair
 _MOST_PROGRAMS = 128
 
 

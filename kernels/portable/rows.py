@@ -8,7 +8,7 @@ from torch import Tensor
 from .. import reference
 from ..device import triton_options
 from ..weights import ceil_div
-from .common import await_predecessor, quantized_bytes
+from .common import await_predecessor, release_successor, quantized_bytes
 
 _SMALLEST_SCALE = tl.constexpr(reference.SMALLEST_SCALE)
 
@@ -50,6 +50,8 @@ def _quantize_rows(
     dtype = X.dtype.element_ty
     if Weight is not None:
         weight = tl.load(Weight + column, column < WIDTH, 0.0)
+    if Factors is not None:  # the down product needs only the sort, long finished, to fetch its weights
+        release_successor(ARCH)
     await_predecessor(ARCH)
     x = tl.load(X + row * x_stride + column, inside, 0.0).to(tl.float32)
     if Factors is not None:

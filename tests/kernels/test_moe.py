@@ -6,8 +6,9 @@ from vllm_w4a8.kernels import experts, ops, reference
 from vllm_w4a8.kernels.plans import Plan
 from vllm_w4a8.kernels.routing import Chosen, Logits
 
-# A last-bit difference in the intermediate can move its 8-bit rounding by a step, which is coarser for FP8.
-TOLERANCE = {k.INT8: 0.012, k.FP8: 0.04}
+# For the worst row and for the whole output. Where the intermediate's largest value differs in its last bit, the
+# whole row rounds to 8 bits differently: about 1% for INT8 and 4% for FP8.
+TOLERANCES = {k.INT8: (0.012, 0.003), k.FP8: (0.06, 0.03)}
 
 
 class Layer:
@@ -38,7 +39,9 @@ class Layer:
         actual = self.run(q, scale, routing, tile, expert_map, down_scale)
         expected = torch.empty_like(actual)
         ops.moe(q, scale, *self.references, routing, expected, expert_map, down_scale)
-        assert k.worst_row_error(actual, expected) < TOLERANCE[self.dtype]
+        worst, whole = TOLERANCES[self.dtype]
+        assert k.worst_row_error(actual, expected) < worst
+        assert k.worst_row_error(actual.flatten(), expected.flatten()) < whole
         return actual
 
 

@@ -23,7 +23,8 @@ def assert_sorted(schedule, chosen, scales):
     assert torch.equal(schedule.sources[rows].long(), tokens)
     assert torch.equal(schedule.row_scales[rows], scales[tokens])
     torch.testing.assert_close(schedule.row_weights[rows], weights[used], rtol=1e-5, atol=0)
-    owners, firsts, counts, _ = schedule.tiles[1 : 1 + schedule.tiles[0, 0]].long().T
+    tiles = schedule.tiles[1 : 1 + schedule.tiles[0, 0]].long()
+    owners, firsts, counts, _ = tiles[tiles[:, 1].argsort()].T
     assert ((counts > 0) & (counts <= schedule.tile_rows)).all()
     assert torch.equal(firsts, counts.cumsum(0) - counts) and counts.sum() == len(rows)
     assert torch.equal(owners.repeat_interleave(counts)[rows], ids[used].long())
