@@ -3,7 +3,7 @@
 import argparse
 import os
 import time
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from . import cpu
 
@@ -37,7 +37,7 @@ def run(arguments: argparse.Namespace) -> None:
 
     llm = LLM(
         arguments.model,
-        quantization=NAME,
+        quantization=NAME,  # type: ignore[arg-type]  # vLLM's type lists only its own methods
         max_model_len=_CONTEXT_TOKENS,
         max_num_seqs=1,
         kv_cache_memory_bytes=2**30,
@@ -76,8 +76,9 @@ def _ask(llm: "LLM", prompt: str, max_tokens: int) -> tuple[str, int, float]:
 
     params = SamplingParams(temperature=0, max_tokens=max_tokens)
     start = time.perf_counter()
-    if llm.get_tokenizer().chat_template:
-        (output,) = llm.chat([{"role": "user", "content": prompt}], params, use_tqdm=False)
+    if getattr(llm.get_tokenizer(), "chat_template", None):
+        messages: list[Any] = [{"role": "user", "content": prompt}]
+        (output,) = llm.chat(messages, params, use_tqdm=False)
     else:
         (output,) = llm.generate(prompt, params, use_tqdm=False)
     return output.outputs[0].text, len(output.outputs[0].token_ids), time.perf_counter() - start
