@@ -20,8 +20,7 @@ class HopperTile:
     slabs: int  # of 16 weight rows, for each warp
     gather_warps: int
     resident: int  # thread blocks that share a multiprocessor
-    stagger: int = 0  # clock cycles by which the second warp group starts late
-    mode: int = 1
+    split: int = 1  # thread blocks, in one cluster, among which K is shared out
 
     @property
     def blocks(self) -> int:
@@ -47,7 +46,8 @@ class HopperTile:
         return self.tokens * BLOCK_COLUMNS + self.channels * row + 16
 
     def _epilogue_bytes(self) -> int:
-        return 4 * self.warp_groups * (512 * self.slabs + 128 + 4 * self.tokens)
+        partial_sums = (self.split - 1) * self.tokens * self.channels * 4
+        return 4 * self.warp_groups * (512 * self.slabs + 128 + 4 * self.tokens) + partial_sums + 32
 
 
 Tile = TritonTile | HopperTile
@@ -59,8 +59,10 @@ TRITON_TILES = (
     TritonTile(128, 128, 8, 3),
 )
 HOPPER_TILES = (
-    HopperTile(16, 1, 1, 1, 3, mode=2),
-    HopperTile(32, 1, 2, 1, 2, mode=2),
-    HopperTile(64, 2, 2, 3, 1, mode=2),
-    HopperTile(160, 2, 2, 3, 1, 1000),
+    HopperTile(16, 1, 1, 1, 4),
+    HopperTile(16, 1, 1, 1, 4, 4),
+    HopperTile(32, 1, 2, 1, 2),
+    HopperTile(64, 2, 2, 3, 1),
+    HopperTile(64, 1, 1, 3, 2, 2),
+    HopperTile(160, 2, 2, 3, 1),
 )

@@ -36,13 +36,20 @@ constexpr bool MOVES_REGISTERS = WARP_GROUPS == 2 && GATHER_WARPS == 3 && RESIDE
 // ptxas reserves 8 registers throughout the kernel for each width whose MMAs run on into the next step.
 constexpr bool DRAINS = TOKENS > 64;
 
+constexpr int PARTIAL_QUADS = (SPLIT - 1) * SLABS * TOKENS / 8 * 32 * WARPS;
+
+struct alignas(16) Quad {
+  Sum sums[4];
+};
+
 struct Shared {
   char tokens[STAGES][TOKENS * 128];
   char codes[STAGES][BLOCKS * 4096];
   int scales[STAGES][BLOCKS][GROUPS][32];
   char transposed[WARPS][OCTETS * OCTET_BYTES];
   float row_scales[WARPS][TOKENS];
-  u64 filled[STAGES], emptied[STAGES];
+  Quad partial[PARTIAL_QUADS + 1];
+  u64 filled[STAGES], emptied[STAGES], joined;
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 extern __shared__ __align__(1024) Shared shared[];
@@ -65,6 +72,15 @@ struct Work {
   int expert, first, rows, block;
 };
 
+// The steps of 128 columns: all of them, and the first and the number that are this thread block's.
+struct Steps {
+  int all, first, count;
+  INLINE Steps(const Problem& p) : all((p.columns + 127) / 128) {
+    first = blockIdx.x % SPLIT * all / SPLIT, count = (blockIdx.x % SPLIT + 1) * all / SPLIT - first;
+    __builtin_assume(count > 0);
+  }
+};
+
 INLINE int4 look_up(const Problem& p, int tile) {
   tile = min(tile, p.most_tiles - 1);
   if (p.tiles) return __ldcg(p.tiles + 1 + tile);
@@ -78,7 +94,8 @@ INLINE void for_each_work(const Problem& p, Run run) {
   for (u32 round = 0;; round += 32) {
     const u32 tiles = p.tiles ? __ldcg(&p.tiles->x) : p.most_tiles;
     const u32 across = (p.blocks + BLOCKS - 1) / BLOCKS, lane = threadIdx.x % 32;
-    const u32 index = (round + lane) * gridDim.x + (lane % 2 ? gridDim.x - 1 - blockIdx.x : blockIdx.x);
+    const u32 workers = gridDim.x / SPLIT, worker = blockIdx.x / SPLIT;
+    const u32 index = (round + lane) * workers + (lane % 2 ? workers - 1 - worker : worker);
     const u32 start = index / (p.band * across) * p.band, within = index - start * across;
     u32 tile = start + within % p.band, column = within / p.band;
     int4 entry = look_up(p, tile);  // without waiting for the count, which only the last band needs
@@ -95,14 +112,14 @@ INLINE void for_each_work(const Problem& p, Run run) {
 }
 
 // Where the weight ends within a tile, the stage keeps stale bytes, which reach no stored output.
-INLINE void stream_weights(const Problem& p, Ring ring, int steps) {
+INLINE void stream_weights(const Problem& p, Ring ring, Steps steps) {
   constexpr u32 SCALE_BYTES = GROUPS * 128;
   const u64 policy = cache_policy(p.weights_read_once);
   for_each_work(p, [&](const Work& work) {
     const u32 count = min(BLOCKS, p.blocks - work.block);
-    u64 block = u64(work.expert) * steps * p.blocks + work.block;
+    u64 block = (u64(work.expert) * steps.all + steps.first) * p.blocks + work.block;
 #pragma unroll 1
-    for (int step = 0; step < steps; ++step, block += p.blocks, ring.advance()) {
+    for (int step = 0; step < steps.count; ++step, block += p.blocks, ring.advance()) {
       barrier_wait(ring.emptied(), ring.lap ^ 1);
       if (elect_one()) {
         barrier_expect(ring.filled(), count * (4096 + SCALE_BYTES));
@@ -115,7 +132,7 @@ INLINE void stream_weights(const Problem& p, Ring ring, int steps) {
 }
 
 // Eight threads copy a row's 128 bytes. Rows past the tile's last keep stale bytes, which reach no stored output.
-INLINE void gather_tokens(const Problem& p, Ring ring, int steps, int thread) {
+INLINE void gather_tokens(const Problem& p, Ring ring, Steps steps, int thread) {
   constexpr int AT_ONCE = 4 * GATHER_WARPS, PASSES = (TOKENS + AT_ONCE - 1) / AT_ONCE;
   static_assert(2 * AT_ONCE % 8 == 0, "the swizzle must repeat every second pass");
   const int row = thread / 8, piece = thread % 8;
@@ -131,8 +148,8 @@ INLINE void gather_tokens(const Problem& p, Ring ring, int steps, int thread) {
     for (u32& source : sources) source *= p.x_stride / 16;
     const int left = work.rows - row;
 #pragma unroll 1
-    for (int step = 0; step < steps; ++step, ring.advance()) {
-      const int column = step * 128 + piece * 16;
+    for (int step = 0; step < steps.count; ++step, ring.advance()) {
+      const int column = (steps.first + step) * 128 + piece * 16;
       const bool inside = column < p.columns;
       const char* from = p.x + (inside ? column : 0);
       const u32 to = ring.address(shared->tokens[ring.stage]);
@@ -149,62 +166,91 @@ INLINE void gather_tokens(const Problem& p, Ring ring, int steps, int thread) {
 // A warp owns SLABS slabs of 16 consecutive weight rows; a thread, rows lane / 4 and 8 more.
 using Sums = Sum[SLABS][TOKENS / 2];
 
-// The inner loop, for WIDTH tokens.
+// A stage is unpacked in units: columns 32 h to 32 h + 31 of one slab, and the same 64 further on.
+struct Unpacker {
+  static constexpr int UNITS = 2 * SLABS, HALVES = GROUP == 128 ? 1 : 2;
+  u32 code_place, word_place;
+  u32 codes[UNITS][4];
+  int words[SLABS][GROUPS];
+  Folder folders[HALVES][2];
+  u32 operands[2][8];  // one is filled while the tensor core reads the other
+
+  INLINE Unpacker(int warp, int lane) {
+    const int block = warp * SLABS / 4, slab = warp * SLABS % 4;
+    code_place = block * 4096 + lane / 16 * 1024 + (slab * 16 + lane % 16) * 16;
+    word_place = (block * GROUPS * 32 + slab * 8 + lane / 4) * 4;
+  }
+
+  INLINE void load(const Ring& ring, int unit) {
+    const int s = unit / 2, h = unit % 2;
+#pragma unroll
+    for (int g = 0; g < GROUPS; ++g)
+      if (h == (GROUP == 32 ? g % 2 : 0))
+        words[s][g] = load_word(ring.address(shared->scales[ring.stage]) + word_place + g * 128 + s * 32);
+    load_matrices(codes[unit], ring.address(shared->codes[ring.stage]) + code_place + s * 256 + h * 2048);
+  }
+
+  INLINE void unpack(int unit) {
+    const int s = unit / 2, h = unit % 2;
+#pragma unroll
+    for (int i = 0; i < 2 * HALVES; ++i)
+      if (h == 0 || GROUP == 32) folders[i / 2][i % 2] = Folder(words[s][(i / 2 * 64 + 32 * h) / GROUP], i % 2);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      operands[h][i] = folders[0][i % 2].half<0>(codes[unit][i]);
+      operands[h][4 + i] = folders[HALVES - 1][i % 2].half<1>(codes[unit][i]);
+    }
+  }
+};
+
+// The inner loop, for WIDTH tokens. While a unit is multiplied, the next is unpacked and the one after is loaded.
+// After the last step, those two come from a stale stage and are dropped.
 template <int WIDTH>
-INLINE void multiply(Sums& sums, Ring& ring, int steps, int warp, int lane) {
+INLINE void multiply(Sums& sums, Unpacker& weights, Ring& ring, int steps) {
+  constexpr int UNITS = Unpacker::UNITS;
   const auto pin_sums = [&] {
 #pragma unroll
     for (int i = 0; i < SLABS * WIDTH / 2; ++i) pin(sums[i / (WIDTH / 2)][i % (WIDTH / 2)]);
   };
-  pin_sums();
-  const int block = warp * SLABS / 4, slab = warp * SLABS % 4;
-  const u32 place = block * 4096 + lane / 16 * 1024 + (slab * 16 + lane % 16) * 16;
+  const bool reports = threadIdx.x % 32 == 0;
   u32 in_use = 0;
+  pin_sums();
 #pragma unroll 1
-  for (int step = 0; step < steps; ++step, ring.advance()) {
-    barrier_wait(ring.filled(), ring.lap);
-    const u64 tokens = swizzled_operand(ring.address(shared->tokens[ring.stage]));
-    u32 codes[SLABS][2][4];
-    int words[SLABS][GROUPS];
+  for (int step = 0; step < steps; ++step) {
+    const Ring now = ring;
+    const u64 tokens = swizzled_operand(now.address(shared->tokens[now.stage]));
+    ring.advance();
+    const bool ready = barrier_passed(ring.filled(), ring.lap) || step + 1 == steps;
 #pragma unroll
-    for (int s = 0; s < SLABS; ++s) {
-#pragma unroll
-      for (int g = 0; g < GROUPS; ++g)
-        words[s][g] = load_word(ring.address(&shared->scales[ring.stage][block][g][(slab + s) * 8 + lane / 4]));
-#pragma unroll
-      for (int h = 0; h < 2; ++h)
-        load_matrices(codes[s][h], ring.address(shared->codes[ring.stage]) + place + s * 256 + h * 2048);
-    }
-#pragma unroll
-    for (int unit = 0; unit < 2 * SLABS; ++unit) {  // columns 32 h to 32 h + 31, and the same 64 further on
-      const int s = unit / 2, h = unit % 2, early = words[s][32 * h / GROUP], late = words[s][(64 + 32 * h) / GROUP];
-      u32 first[4], second[4];
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        first[i] = Folder(early, i % 2).half<0>(codes[s][h][i]);
-        second[i] = Folder(late, i % 2).half<1>(codes[s][h][i]);
-      }
+    for (int unit = 0; unit < UNITS; ++unit) {
+      const int s = unit / 2, h = unit % 2;
       mma_begin();
-      mma<WIDTH>(sums[s], first, tokens + 2 * h, h > 0 || step > 0);
-      mma<WIDTH>(sums[s], second, tokens + 2 * h + 4, true);
+      mma<WIDTH>(sums[s], weights.operands[h], tokens + 2 * h, h > 0 || step > 0);
+      mma<WIDTH>(sums[s], weights.operands[h] + 4, tokens + 2 * h + 4, true);
       mma_commit();
+      if (unit + 2 == UNITS) barrier_wait_unless(ready, ring.filled(), ring.lap);
+      weights.load(unit + 2 < UNITS ? now : ring, (unit + 2) % UNITS);
       mma_wait<1>();
-      if (!DRAINS && unit == 0) barrier_arrive_if(lane == 0 && step > 0, in_use);
+      if (!DRAINS && unit == 0) barrier_arrive_if(reports && step > 0, in_use);
+      weights.unpack((unit + 1) % UNITS);
     }
-    in_use = ring.emptied();
-    if constexpr (DRAINS) mma_wait<0>(), barrier_arrive_if(lane == 0, in_use);
+    in_use = now.emptied();
+    if constexpr (DRAINS) {
+      finish_first(weights.operands[0], in_use);
+      mma_wait<0>(), barrier_arrive_if(reports, in_use);
+    }
   }
-  if constexpr (!DRAINS) mma_wait<0>(), barrier_arrive_if(lane == 0, in_use);
+  if constexpr (!DRAINS) mma_wait<0>(), barrier_arrive_if(reports, in_use);
   pin_sums();
 }
 
 // Takes the narrowest width from LOW to HIGH that holds the rows.
 template <int LOW, int HIGH>
-INLINE void multiply_rows(int rows, Sums& sums, Ring& ring, int steps, int warp, int lane) {
+INLINE void multiply_rows(int rows, Sums& sums, Unpacker& weights, Ring& ring, int steps) {
   constexpr int MIDDLE = (LOW + HIGH) / 32 * 16;
-  if constexpr (LOW == HIGH) multiply<LOW>(sums, ring, steps, warp, lane);
-  else if (rows <= MIDDLE) multiply_rows<LOW, MIDDLE>(rows, sums, ring, steps, warp, lane);
-  else multiply_rows<MIDDLE + 16, HIGH>(rows, sums, ring, steps, warp, lane);
+  if constexpr (LOW == HIGH) multiply<LOW>(sums, weights, ring, steps);
+  else if (rows <= MIDDLE) multiply_rows<LOW, MIDDLE>(rows, sums, weights, ring, steps);
+  else multiply_rows<MIDDLE + 16, HIGH>(rows, sums, weights, ring, steps);
 }
 
 INLINE float gated_silu(float gate, float up) {
@@ -297,10 +343,29 @@ INLINE void finish(const Problem& p, const Work& work, Sums& sums, const float (
   __syncwarp();
 }
 
+// With K split over a cluster, its first block adds the others' sums to its own, in order. True in that block.
+INLINE bool join(Sums& sums) {
+  constexpr int QUADS = SLABS * TOKENS / 8;
+  Sum* const flat = sums[0];
+  if (const int rank = blockIdx.x % SPLIT) {
+#pragma unroll
+    for (int i = 0; i < QUADS; ++i)
+      send_to_first(address(&shared->partial[((rank - 1) * QUADS + i) * 32 * WARPS + threadIdx.x]), flat + 4 * i, address(&shared->joined));
+    return false;
+  }
+  barrier_wait(address(&shared->joined), 0);
+#pragma unroll
+  for (int i = 0; i < (SPLIT - 1) * QUADS; ++i) {
+    const Quad other = shared->partial[i * 32 * WARPS + threadIdx.x];
+#pragma unroll
+    for (int j = 0; j < 4; ++j) flat[i % QUADS * 4 + j] += other.sums[j];
+  }
+  return true;
+}
+
 INLINE void consume(const Problem& p, Ring ring, int steps) {
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), lane = threadIdx.x % 32;
   Sums sums = {};
-  bool late = STAGGER && warp >= 4;
   for_each_work(p, [&](const Work& work) {
 #pragma unroll
     for (int i = 0; i < TOKENS; i += 32) {
@@ -312,27 +377,33 @@ INLINE void consume(const Problem& p, Ring ring, int steps) {
     float scales[SLABS][2];
 #pragma unroll
     for (int i = 0; i < 2 * SLABS; ++i) scales[i / 2][i % 2] = channel[8 * i];
-    if (late) {  // out of step, one warp group multiplies while the other finishes a tile
-      barrier_wait(ring.filled(), 0);
-      for (const u32 start = clock(); int(u32(clock()) - start) < STAGGER;) {}
-      __syncwarp();
-      late = false;
-    }
-    multiply_rows<16, TOKENS>(work.rows, sums, ring, steps, warp, lane);
-    finish(p, work, sums, scales, warp, lane);
+    Unpacker weights(warp, lane);
+    barrier_wait(ring.filled(), ring.lap);
+    weights.load(ring, 0), weights.load(ring, 1), weights.unpack(0);
+    multiply_rows<16, TOKENS>(work.rows, sums, weights, ring, steps);
+    if (SPLIT == 1 || join(sums)) finish(p, work, sums, scales, warp, lane);
   });
 }
 
-extern "C" __global__ __launch_bounds__(THREADS, RESIDENT) void gemm(const __grid_constant__ Problem p) {
-  const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), steps = (p.columns + 127) / 128;
+extern "C" __global__
+#if SPLIT > 1
+__cluster_dims__(SPLIT, 1, 1)
+#endif
+__launch_bounds__(THREADS, RESIDENT) void gemm(const __grid_constant__ Problem p) {
+  const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
+  const Steps steps(p);
   if (threadIdx.x < STAGES) {
     if (address(shared) % 1024) __trap();
     barrier_init(address(&shared->filled[threadIdx.x]), 1 + 32 * GATHER_WARPS);
     barrier_init(address(&shared->emptied[threadIdx.x]), WARPS);
+    if (SPLIT > 1 && threadIdx.x == 0) {
+      barrier_init(address(&shared->joined), 1);
+      barrier_expect(address(&shared->joined), PARTIAL_QUADS * sizeof(Quad));
+    }
     asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
   }
-  __syncthreads();
-  __builtin_assume(steps > 0);
+  if constexpr (SPLIT > 1) asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+  else __syncthreads();
   if (warp >= WARPS) {
     if constexpr (MOVES_REGISTERS) asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
     if (warp > WARPS || !p.tiles_are_settled) await_predecessor();
@@ -341,6 +412,6 @@ extern "C" __global__ __launch_bounds__(THREADS, RESIDENT) void gemm(const __gri
   } else {
     if constexpr (MOVES_REGISTERS) asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
     await_predecessor();
-    consume(p, Ring{}, steps);
+    consume(p, Ring{}, steps.count);
   }
 }

@@ -8,7 +8,7 @@ import torch
 from ..device import multiprocessors
 from ..product import Product
 from ..tiles import HopperTile
-from ..weights import BLOCK_ROWS, ceil_div
+from ..weights import BLOCK_COLUMNS, BLOCK_ROWS, ceil_div
 from .runtime import Kernel, compile_source
 
 
@@ -67,6 +67,8 @@ def run(p: Product, tile: HopperTile) -> None:
     form, device = p.weight.format, p.x.device
     if p.x.stride(0) % 16 or p.x.data_ptr() % 16:
         raise ValueError("the Hopper kernels need rows of activations that start on 16-byte boundaries")
+    if tile.split > form.padded_columns // BLOCK_COLUMNS:
+        raise ValueError(f"{form.columns} columns are too few for {tile}")
     kernel = _kernel(device, tile, form.dtype, p.model_dtype, form.group_size, form.gated, p.out_scales is not None)
     blocks = form.padded_rows // BLOCK_ROWS
     work = p.most_tiles * ceil_div(blocks, tile.blocks)
@@ -80,4 +82,6 @@ def run(p: Product, tile: HopperTile) -> None:
         p.tiles is None or p.sources is None,  # the sort directly precedes only the product that gathers
         len(p.out) <= form.experts * p.tile_rows,
     )
-    kernel.launch(min(work, multiprocessors(device) * tile.resident), tile.threads, pointers, numbers)
+    # A cluster joins its sums once, so it takes one piece of work. Other thread blocks stay and take more.
+    grid = work * tile.split if tile.split > 1 else min(work, multiprocessors(device) * tile.resident)
+    kernel.launch(grid, tile.threads, pointers, numbers)

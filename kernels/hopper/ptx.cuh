@@ -27,6 +27,17 @@ INLINE void barrier_wait(u32 barrier, u32 parity) {
                ::"r"(barrier), "r"(parity) : "memory");
 }
 
+INLINE bool barrier_passed(u32 barrier, u32 parity) {
+  u32 passed;
+  asm volatile("{ .reg .pred p; mbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
+               : "=r"(passed) : "r"(barrier), "r"(parity) : "memory");
+  return passed;
+}
+
+INLINE void barrier_wait_unless(bool passed, u32 barrier, u32 parity) {
+  if (__builtin_expect(!passed, 0)) barrier_wait(barrier, parity);
+}
+
 INLINE void barrier_arrive_if(bool condition, u32 barrier) {
   asm volatile("{ .reg .pred p; setp.ne.u32 p, %1, 0; @p mbarrier.arrive.shared::cta.b64 _, [%0]; }"
                ::"r"(barrier), "r"(u32(condition)) : "memory");
@@ -64,6 +75,17 @@ INLINE void copy_4_if(bool condition, u32 to, const void* from) {
                ::"r"(to), "l"(from), "r"(u32(condition)) : "memory");
 }
 
+INLINE int bits(int x) { return x; }
+INLINE int bits(float x) { return __float_as_int(x + 0.0f); }  // a mere move makes ptxas serialize the MMAs
+
+// Writes four words to the cluster's first block, and counts their bytes at a barrier there.
+template <class Word>
+INLINE void send_to_first(u32 to, const Word* w, u32 barrier) {
+  asm volatile("{ .reg .u32 a, b; mapa.shared::cluster.u32 a, %0, 0; mapa.shared::cluster.u32 b, %1, 0;"
+               "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [a], {%2, %3, %4, %5}, [b]; }"
+               ::"r"(to), "r"(barrier), "r"(bits(w[0])), "r"(bits(w[1])), "r"(bits(w[2])), "r"(bits(w[3])) : "memory");
+}
+
 INLINE void await_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 INLINE int load_word(u32 from) {
@@ -92,8 +114,15 @@ INLINE void mma_wait() { asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(
 INLINE void pin(int& x) { asm volatile("" : "+r"(x)::"memory"); }
 INLINE void pin(float& x) { asm volatile("" : "+f"(x)::"memory"); }
 
+// Makes the compiler compute eight words before what follows, by a branch on an address that is never zero.
+INLINE void finish_first(u32 (&w)[8], u32 address) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %8, 0; @p bra onwards; again: nanosleep.u32 %0; @!p bra again; onwards: }"
+               : "+r"(w[0]), "+r"(w[1]), "+r"(w[2]), "+r"(w[3]), "+r"(w[4]), "+r"(w[5]), "+r"(w[6]), "+r"(w[7])
+               : "r"(address) : "memory");
+}
+
 // Rows of 128 bytes in groups of eight, each row's 16-byte pieces permuted by XOR with its number.
-INLINE u64 swizzled_operand(u32 address) { return 1ull << 62 | 64ull << 32 | 1ull << 16 | address >> 4; }
+INLINE u64 swizzled_operand(u32 address) { return 1ull << 62 | 64ull << 32 | 1ull << 16 | address >> 4 & 0x3fff; }
 
 INLINE u32 permute(u32 a, u32 b, u32 selector) {
   u32 result;

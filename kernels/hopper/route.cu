@@ -19,7 +19,7 @@ struct Router {
   float* row_weights;
   int tokens, top_k, choices, logit_stride, renormalize, id_stride, mapped, experts, tile_rows;
   int token_scale_stride, down_scale_stride;
-  int choices_are_settled;  // the preceding kernel writes only the token scales, so the rest can run during it
+  int choices_are_settled;  // the preceding kernel writes only the token scales, so experts can be chosen during it
 };
 
 INLINE float load_logit(const char* row, int expert) {
@@ -103,6 +103,9 @@ extern "C" __global__ __launch_bounds__(1024) void sort(const __grid_constant__ 
   if (!r.choices_are_settled) await_predecessor();
   if (r.logits)
     for (int token = thread / 32; token < r.tokens; token += blockDim.x / 32) choose(r, token, chosen_ids, chosen_weights);
+  if (r.choices_are_settled) await_predecessor();
+  const int token = min(slot / r.top_k, r.tokens - 1);
+  const float scale = __ldcg(r.token_scales + token * r.token_scale_stride);
   __syncthreads();
 
   const auto local = [&](int id) {
@@ -152,9 +155,7 @@ extern "C" __global__ __launch_bounds__(1024) void sort(const __grid_constant__ 
   if (slot < 32) r.tiles->x = __reduce_add_sync(~0u, tiles_of_width[slot]);
   __syncthreads();
 
-  const int position = expert < 0 ? -1 : counts[0][expert] + rank, token = slot / r.top_k;
+  const int position = expert < 0 ? -1 : counts[0][expert] + rank;
   if (slot < slots) r.positions[slot] = position;
-  if (position >= 0) r.sources[position] = token, r.row_weights[position] = weight;
-  if (r.choices_are_settled) await_predecessor();
-  if (position >= 0) r.row_scales[position] = __ldcg(r.token_scales + token * r.token_scale_stride);
+  if (position >= 0) r.sources[position] = token, r.row_weights[position] = weight, r.row_scales[position] = scale;
 }

@@ -15,13 +15,11 @@ INLINE u32 repeat_half(u32 pair, bool second) {
   return pair;
 }
 
-// A right shift as a product, out of the compiler's sight: the multiplier is idle, and the shifter is not.
-__constant__ u32 SHIFT_BY_16 = 1 << 16;
-
 // Each code picks a byte from a table of the group's sixteen values.
 struct Folder {
   u32 table[4];
 
+  Folder() = default;
   INLINE Folder(u32 words, bool second) {
     // In float16, (code - zero) * multiplier / 16 is exact, so each entry is rounded once. The bits 0x6400 + n
     // are 1024 + n, and with its sign bit flipped the multiplier is 512 more.
@@ -40,13 +38,8 @@ struct Folder {
   INLINE u32 half(u32 codes) const {
     // Three bits choose within each half of the table, and the fourth between the halves.
     u32 within = codes & 0x77777777, between;
-#if MODE
-    asm("lop3.b32 %0, %1, 0x44444444, 0x32103210, 0xea;" : "=r"(between) : "r"(codes >> 1));  // a & b | c
-    if (HIGH) within = __umulhi(within, SHIFT_BY_16), between = __umulhi(between, SHIFT_BY_16);
-#else
     asm("lop3.b32 %0, %1, 0x44444444, 0x32103210, 0xea;" : "=r"(between) : "r"(codes >> 1));  // a & b | c
     if (HIGH) within >>= 16, between >>= 16;
-#endif
     return permute(permute(table[0], table[1], within), permute(table[2], table[3], within), between);
   }
 };
@@ -58,6 +51,7 @@ struct Folder {
 struct Folder {
   u32 multiplier, sixteen_times, offsets;
 
+  Folder() = default;
   INLINE Folder(int words, bool second) {
     const int word = second ? words >> 16 : short(words);
     multiplier = word >> 4, sixteen_times = word & ~15;

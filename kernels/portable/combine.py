@@ -40,5 +40,7 @@ def combine(terms: Tensor, positions: Tensor, out: Tensor) -> None:
     """out[m] = sum over j of terms[positions[m, j]], where a position of -1 adds nothing."""
     tokens, width = out.shape
     _combine[(tokens * ceil_div(width, _COLUMNS),)](
-        terms, positions, out, out.stride(0), width, len(terms) // tokens, _COLUMNS, **triton_options(out.device)
+        *(terms, positions, out, out.stride(0), width, len(terms) // tokens, _COLUMNS),
+        maxnreg=64,  # left alone, ptxas saves registers by waiting for one term before it loads the next
+        **triton_options(out.device),
     )

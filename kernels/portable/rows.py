@@ -68,15 +68,12 @@ def _quantize_rows(
         if Normed is not None:
             tl.store(Normed + place, normed, inside)
         x = normed.to(tl.float32)
-    if StaticScale is None:
-        scales = _dynamic_scales(x, FP8)
-        if Factors is None:
-            tl.store(Scales + row, scales, row < rows)
-        else:
-            tl.store(Scales + row, scales * factors, row < rows)
-    else:
-        scales = tl.load(StaticScale)
+    scales = _dynamic_scales(x, FP8) if StaticScale is None else tl.load(StaticScale)
     tl.store(Q + place, quantized_bytes(x, scales, FP8, ARCH), inside)
+    if Factors is not None:
+        scales *= factors
+    if StaticScale is None:
+        tl.store(Scales + row, scales, row < rows)
 
 
 def _as_rows(x: Tensor) -> Tensor:

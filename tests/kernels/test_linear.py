@@ -37,7 +37,7 @@ def test_exact_scales(tile, dtype, group):
 
 @k.each_tile
 def test_float16_and_whole_blocks(tile):
-    run(k.random_weight(128, 256, zeros=False), k.INT8, tile, 5, model=torch.float16)
+    run(k.random_weight(128, 512, zeros=False), k.INT8, tile, 5, model=torch.float16)
 
 
 @k.each_dtype

@@ -50,7 +50,7 @@ class Layer:
 @pytest.mark.parametrize("static", [False, True])
 @pytest.mark.parametrize("group", [32, 64, 128] if k.ON_GPU else [64])
 def test_every_tile(tile, dtype, static, group):
-    shape = {"count": 24, "hidden": 1040, "width": 464} if k.ON_GPU else {"count": 2, "hidden": 144}
+    shape = {"count": 24, "hidden": 1040, "width": 528} if k.ON_GPU else {"count": 2, "hidden": 144}
     layer = Layer(k.backend_of(tile), dtype, group=group, **shape)
     down_scale = (torch.rand(layer.count, device=k.DEVICE) + 1) * 0.03 if static else None
     for tokens in (1, 150, 1500) if k.ON_GPU else (18,):
