@@ -19,6 +19,8 @@ if not ON_GPU:
 os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
 os.environ["VLLM_NO_USAGE_STATS"] = "1"
 os.environ.setdefault("VLLM_HOST_IP", "127.0.0.1")
+# Tests read the log. A command that runs in their process would otherwise silence it for good.
+os.environ["VLLM_LOGGING_LEVEL"] = "INFO"
 
 
 def pytest_configure(config):
