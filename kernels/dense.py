@@ -19,7 +19,7 @@ def linear(
 ) -> Tensor:
     out = q.new_empty((len(q), weight.format.rows), dtype=out_dtype)
     if len(q):
-        plan = plan or plans.for_linear(len(q), weight.format, q.device)
+        plan = plan or plans.choose(len(q), (weight.format,), q.device)
         bias = None if bias is None else bias.to(out_dtype).contiguous()
-        multiply(Product(q.contiguous(), scale, weight, out, out_dtype, plan.tile_rows, bias=bias), *plan.tiles)
+        multiply(Product(q.contiguous(), scale, weight, out, out_dtype, plan.tile_rows, bias=bias), plan, 0)
     return out

@@ -17,7 +17,7 @@ from .portable.combine import combine
 from .portable.rows import quantize_rows
 from .product import Product
 from .routing import Chosen, Logits, Schedule, most_tiles
-from .weights import KernelWeight, WeightFormat, round_up
+from .weights import KernelWeight, WeightFormat, ceil_div, round_up
 
 Part = tuple[tuple[int, ...], torch.dtype]
 _ALIGNMENT = 256
@@ -79,12 +79,15 @@ def moe(
         scratch = q.new_empty(needed, dtype=torch.uint8)
     elif scratch.numel() < needed:
         raise ValueError(f"{tokens} tokens need {needed} bytes of scratch, not {scratch.numel()}")
-    plan = plan or plans.for_experts(slots, gate_up.format, form, q.device)
+    local_slots = slots if expert_map is None else ceil_div(slots * form.experts, len(expert_map))
+    plan = plan or plans.choose(local_slots, (gate_up.format, form), q.device)
     rows, q = plan.tile_rows, q.contiguous()
     tiles, positions, sources, ids, weights, row_scales, row_weights, hidden_q, wide = _cut(
         scratch, _parts(slots, rows, form, dtype)
     )
-    schedule = Schedule(form.experts, rows, tiles, positions, sources, row_scales, row_weights, Chosen(ids, weights))
+    schedule = Schedule(
+        form.experts, rows, tiles, positions, sources, row_scales, row_weights, Chosen(ids, weights)
+    )
     if _sorts_on_hopper(gate_up.format):
         hopper_route.run(routing, schedule, scale, expert_map, down_input_scale, just_quantized)
     else:
@@ -94,9 +97,11 @@ def moe(
     static = down_input_scale is not None
     hidden = hidden_q if static else wide[: hidden_q.numel()].view(hidden_q.shape)
     first = Product(q, row_scales, gate_up, hidden, dtype, rows, tiles, sources, out_scales=down_input_scale)
-    multiply(first, plan.tiles[0])
+    multiply(first, plan, 0)
     if not static:
         quantize_rows(hidden, None, None, 0.0, False, None, hidden_q, row_scales, factors=row_weights)
     terms = wide[: slots * form.rows].view(slots, form.rows)
-    multiply(Product(hidden_q, row_weights if static else row_scales, down, terms, dtype, rows, tiles), plan.tiles[1])
+    multiply(
+        Product(hidden_q, row_weights if static else row_scales, down, terms, dtype, rows, tiles), plan, 1
+    )
     combine(terms, positions, out)

@@ -1,14 +1,14 @@
 """The packed layout that the GPU kernels read, and its inverse.
 
-    values          uint8   [E, K / 128, N / 64, 4, 64, 16]  a contiguous 4 KiB block for 64 rows x 128 columns
-    group_scales    int16   [E, K / 128, N / 64, G, 64]      multiplier * 16 + zero point
-                    int32   (if exact)                       a float32 scale, the zero point in its last 4 bits
+    values          uint8   [E, K / 128, N / 64, 4, 64, 16]  4 KiB for each block of 64 rows and 128 columns
+    group_scales    int16   [E, K / 128, N / 64, G, 64]      multiplier * 16 + zero point, for G = 128 / group
+                    int32   (if exact)                       a float32 scale, the zero point in its last bits
     channel_scales  float32 [E, N]
 
-N and K are padded with zero weights, and G is 128 / group. Blocks of the same columns are adjacent, so a tile of
-any height is one copy. In a block a row has 64 bytes, in four pieces of 16. Its word i holds
-columns 4i to 4i + 3 and the same 64 further on: the two words that one thread feeds to the tensor core. In a
-gated weight, gate and up rows alternate in eights, so one thread ends up with both.
+N and K are padded with zero weights. Blocks of the same columns are adjacent, so a tile of any height is one
+copy. In a block a row has 64 bytes, in four pieces of 16. Its word i holds columns 4i to 4i + 3 and the same
+64 further on: the two words that one thread feeds to the tensor core. In a gated weight, gate and up rows
+alternate in eights, so one thread ends up with both.
 """
 
 import torch
@@ -35,7 +35,12 @@ def _nibble_order(dtype: torch.dtype, device: torch.device) -> Tensor:
 def pack_codes(codes: Tensor, dtype: torch.dtype) -> Tensor:
     """Padded codes [..., N, K], one in each byte, to blocks."""
     ordered = codes.unflatten(-1, (-1, BLOCK_COLUMNS))[..., _nibble_order(dtype, codes.device)]
-    return pack_nibbles(ordered).unflatten(-1, (4, 16)).unflatten(-4, (-1, BLOCK_ROWS)).movedim((-3, -4), (-5, -2))
+    return (
+        pack_nibbles(ordered)
+        .unflatten(-1, (4, 16))
+        .unflatten(-4, (-1, BLOCK_ROWS))
+        .movedim((-3, -4), (-5, -2))
+    )
 
 
 def unpack_codes(blocks: Tensor, dtype: torch.dtype) -> Tensor:
@@ -45,7 +50,7 @@ def unpack_codes(blocks: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def pack_group_scales(words: Tensor, group_size: int) -> Tensor:
-    """[..., N, K / group] to blocks, in which rows r and r + 8 are neighbours: a thread needs just those two."""
+    """[..., N, K / group] to blocks, in which rows r and r + 8 are neighbours: a thread needs both."""
     rows = words.mT.unflatten(-1, (-1, BLOCK_ROWS // 16, 2, 8)).transpose(-1, -2).flatten(-3)
     return rows.unflatten(-3, (-1, BLOCK_COLUMNS // group_size)).transpose(-2, -3)
 

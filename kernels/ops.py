@@ -32,7 +32,9 @@ def quantize(
     x: Tensor, dtype: torch.dtype, static_scale: Tensor | None = None, reference: bool = False
 ) -> tuple[Tensor, Tensor]:
     """Quantize x [..., K] to INT8 or FP8, row by row unless there is a static scale. Returns (q, scale)."""
-    q, scale, _, _ = torch.ops.w4a8.quantize_rows(x, None, None, 0.0, False, dtype, static_scale, False, reference)
+    q, scale, _, _ = torch.ops.w4a8.quantize_rows(
+        x, None, None, 0.0, False, dtype, static_scale, False, reference
+    )
     return q, scale if static_scale is None else static_scale
 
 
@@ -92,13 +94,17 @@ def _quantize_rows(
         raise ValueError(f"the residual has shape {tuple(residual.shape)}, the input {tuple(x.shape)}")
     if static_scale is not None:
         _check_scale(static_scale, 1, "static")
-    outputs = _quantize_rows_outputs(x, residual, weight, eps, plus_one, dtype, static_scale, keep_normed, reference)
+    outputs = _quantize_rows_outputs(
+        x, residual, weight, eps, plus_one, dtype, static_scale, keep_normed, reference
+    )
     if not reference:
         wanted = (output if output.numel() else None for output in outputs[1:])
         rows.quantize_rows(x, residual, weight, eps, plus_one, static_scale, outputs[0], *wanted)
         return outputs
     normed, total = (x, None) if weight is None else references.rms_norm(x, residual, weight, eps, plus_one)
-    for output, value in zip(outputs, (*references.quantize(normed, dtype, static_scale), normed, total), strict=True):
+    for output, value in zip(
+        outputs, (*references.quantize(normed, dtype, static_scale), normed, total), strict=True
+    ):
         if output.numel() and value is not None:
             output.copy_(value)
     return outputs
@@ -107,7 +113,9 @@ def _quantize_rows(
 _register("quantize_rows", _quantize_rows, _quantize_rows_outputs)
 
 
-def linear(q: Tensor, scale: Tensor, weight: KernelWeight, bias: Tensor | None, out_dtype: torch.dtype) -> Tensor:
+def linear(
+    q: Tensor, scale: Tensor, weight: KernelWeight, bias: Tensor | None, out_dtype: torch.dtype
+) -> Tensor:
     """(q * scale) [..., K] times the weight transposed, plus the bias."""
     form = weight.format
     _check_input(q, form)
@@ -187,10 +195,14 @@ def moe(
         chosen = references.choose(routing) if isinstance(routing, Logits) else routing
         references.moe(x, scale, gate_up, down, chosen.ids, chosen.weights, out, expert_map, down_input_scale)
     elif len(x):
-        experts.moe(x, scale, gate_up, down, routing, out, expert_map, down_input_scale, scratch, just_quantized)
+        experts.moe(
+            x, scale, gate_up, down, routing, out, expert_map, down_input_scale, scratch, just_quantized
+        )
 
 
-def _check_moe(tokens: int, gate_up: KernelWeight, down: KernelWeight, routing: Chosen | Logits, out: Tensor) -> None:
+def _check_moe(
+    tokens: int, gate_up: KernelWeight, down: KernelWeight, routing: Chosen | Logits, out: Tensor
+) -> None:
     first, second = gate_up.format, down.format
     wanted = (first.experts, first.rows // 2, first.dtype, first.reference)
     if not first.gated or wanted != (second.experts, second.columns, second.dtype, second.reference):
@@ -201,16 +213,21 @@ def _check_moe(tokens: int, gate_up: KernelWeight, down: KernelWeight, routing: 
             f"{tuple(out.shape)} with strides {out.stride()}"
         )
     if isinstance(routing, Logits) and not fuses_top_k(gate_up, routing.logits.shape[1], routing.top_k):
-        raise ValueError(f"the {first.backend} kernels cannot choose {routing.top_k} of these experts themselves")
+        raise ValueError(
+            f"the {first.backend} kernels cannot choose {routing.top_k} of these experts themselves"
+        )
 
 
 def _check_input(q: Tensor, form: WeightFormat) -> None:
     if q.dtype != form.dtype or q.shape[-1] != form.columns:
-        raise ValueError(f"the weight takes {form.dtype} rows of {form.columns}, not {q.dtype} of {q.shape[-1]}")
+        raise ValueError(
+            f"the weight takes {form.dtype} rows of {form.columns}, not {q.dtype} of {q.shape[-1]}"
+        )
 
 
 def _check_scale(scale: Tensor, count: int, what: str) -> None:
     if scale.dtype != torch.float32 or scale.numel() not in (1, count) or not scale.is_contiguous():
         raise ValueError(
-            f"the {what} scale must be contiguous float32 with 1 or {count} elements, not {scale.dtype} {tuple(scale.shape)}"
+            f"the {what} scale must be contiguous float32 with 1 or {count} elements, "
+            f"not {scale.dtype} {tuple(scale.shape)}"
         )

@@ -1,30 +1,108 @@
-"""Chooses tiles from shapes alone, so that serving neither tunes nor waits for the GPU."""
+"""Chooses tiles from shapes alone, so that serving neither tunes nor waits for the GPU.
 
-from dataclasses import dataclass
+A tuning file decides where one covers the shape and the card. Elsewhere a small model of the cost does.
+"""
+
+import functools
+import logging
+import math
+from dataclasses import dataclass, field, replace
 
 import torch
 
-from .tiles import HOPPER_TILES, TRITON_TILES, Tile
-from .weights import WeightFormat
+from . import tuning_files
+from .device import multiprocessors
+from .tiles import HOPPER_TILES, TRITON_TILES, HopperTile, Tile
+from .weights import BLOCK_COLUMNS, WeightFormat, ceil_div, round_up
+
+logger = logging.getLogger("vllm.w4a8_moe")
+
+Layer = tuple[WeightFormat, ...]  # a dense weight, or the experts' gate/up and down weights
 
 
 @dataclass(frozen=True)
 class Plan:
     tile_rows: int
     tiles: tuple[Tile, ...]  # one for each product
+    others: tuple[tuple[Tile, ...], ...] = field(default=(), compare=False)  # all that each may ever take
 
 
-def _fitting(rows: float, form: WeightFormat) -> Tile:
-    tiles = HOPPER_TILES if form.backend == "hopper" else TRITON_TILES
-    return next((tile for tile in tiles if tile.tokens >= rows), tiles[-1])
+def candidates(form: WeightFormat) -> list[Tile]:
+    return [tile for tile in (HOPPER_TILES if form.backend == "hopper" else TRITON_TILES) if tile.fits(form)]
 
 
-def for_linear(rows: int, form: WeightFormat, device: torch.device) -> Plan:
-    tile = _fitting(rows, form)
-    return Plan(tile.tokens, (tile,))
+def even_rows(rows: int, most: int) -> int:
+    """The rows in each tile of a dense layer, when they are shared evenly among as few tiles as can be."""
+    return round_up(ceil_div(rows, ceil_div(rows, most)), 16)
 
 
-def for_experts(slots: int, gate_up: WeightFormat, down: WeightFormat, device: torch.device) -> Plan:
-    rows = slots / down.experts
-    tiles = tuple(_fitting(rows + 2 * rows**0.5, form) for form in (gate_up, down))
-    return Plan(min(tile.tokens for tile in tiles), tiles)
+def _microseconds(tile: Tile, tiles: float, rows: float, form: WeightFormat, processors: int) -> float:
+    """Roughly, a product's time if memory kept up. The constants are an H100's; only their ratios matter."""
+    split, resident = (tile.split, tile.resident) if isinstance(tile, HopperTile) else (1, 2)
+    width = round_up(math.ceil(rows), 16) if isinstance(tile, HopperTile) else tile.tokens
+    steps = form.padded_columns / BLOCK_COLUMNS / split
+    turns = math.ceil(tiles * ceil_div(form.padded_rows, tile.channels) * split / processors)
+    unpacking, multiplying = tile.channels / 600, tile.channels * width / 50_000
+    fetching = (tile.channels * 64 + rows * 128) / 90_000
+    busy = turns * (steps * max(unpacking, multiplying, fetching) + 0.25) + (split - 1) * (0.6 + steps * 0.05)
+    return busy + ceil_div(turns, resident) * (steps * 0.07 + 0.2)
+
+
+def estimate(rows: int, layer: Layer, processors: int) -> Plan:
+    """The model's choice for `rows` tokens of a dense layer, or (token, choice) slots of experts."""
+    if len(layer) == 1:
+        plans = [Plan(even_rows(rows, tile.tokens), (tile,)) for tile in candidates(layer[0])]
+        return min(
+            plans,
+            key=lambda p: _microseconds(
+                p.tiles[0], ceil_div(rows, p.tile_rows), p.tile_rows, layer[0], processors
+            ),
+        )
+    experts = layer[0].experts
+    visited = experts * (1 - (1 - 1 / experts) ** rows) if rows > 1 else 1
+    each = rows / visited
+    # A popular expert should fit one tile, or its weights are read twice. Hopper's tiles narrow for free.
+    wanted = 3.2 * each if layer[0].backend == "hopper" else each + 1.5 * each**0.5
+    sizes = [sorted({tile.tokens for tile in candidates(form)}) for form in layer]
+    most = min(next((n for n in options if n >= wanted), options[-1]) for options in sizes)
+    if most > 64:  # beyond this only the widest tile is as tall, and so as sparing with L2
+        most = min(options[-1] for options in sizes)
+    tiles = visited * math.ceil(each / most)
+    return Plan(
+        most,
+        tuple(
+            min(
+                (tile for tile in candidates(form) if tile.tokens >= most),
+                key=lambda tile: (tile.tokens, _microseconds(tile, tiles, rows / tiles, form, processors)),
+            )
+            for form in layer
+        ),
+    )
+
+
+@functools.cache
+def _tuned(
+    layer: Layer, device: torch.device
+) -> tuple[list[tuning_files.Entry], tuple[tuple[Tile, ...], ...]]:
+    """The layer's tuned entries, if any, and every tile that each of its products may take."""
+    key = tuning_files.key(layer, device)
+    entries, source = tuning_files.look_up(key)
+    logger.info(
+        "w4a8_moe: tiles for %s come from %s", key, source or "the defaults; `vllm-w4a8 tune` may do better"
+    )
+    if not entries:
+        return entries, tuple(tuple(candidates(form)) for form in layer)
+    return entries, tuple(
+        tuple(dict.fromkeys(entry.tiles[i] for entry in entries)) for i in range(len(layer))
+    )
+
+
+@functools.lru_cache(maxsize=2**14)
+def choose(rows: int, layer: Layer, device: torch.device) -> Plan:
+    entries, others = _tuned(layer, device)
+    if not entries:
+        return replace(estimate(rows, layer, multiprocessors(device)), others=others)
+    # What suits some rows suits somewhat fewer, but can be far too small for a few more.
+    tiles = next((entry for entry in entries if entry.rows >= rows), entries[-1]).tiles
+    most = min(tile.tokens for tile in tiles)
+    return Plan(even_rows(rows, most) if len(layer) == 1 else most, tiles, others)

@@ -15,7 +15,9 @@ from .weights import BLOCK_COLUMNS, BLOCK_ROWS, Int4Weight, KernelWeight, Weight
 Chunk = tuple[slice, slice]  # experts, rows
 
 
-def prepare(weight: Int4Weight, dtype: torch.dtype, gated: bool = False, kernels: str = "auto") -> KernelWeight:
+def prepare(
+    weight: Int4Weight, dtype: torch.dtype, gated: bool = False, kernels: str = "auto"
+) -> KernelWeight:
     """Lay a weight out for activations of `dtype`, with folded scales unless folding would harm it.
 
     A gated weight has its gate rows first and then its up rows. `kernels` is "triton", "reference", or
@@ -31,7 +33,9 @@ def prepare(weight: Int4Weight, dtype: torch.dtype, gated: bool = False, kernels
 
     def cut(chunk: tuple[slice, slice | Tensor]) -> Groups:
         zeros = None if weight.zeros is None else weight.zeros[chunk]
-        return Groups.cut(weight.codes[chunk], weight.scales[chunk], zeros, weight.columns, weight.group_size, size)
+        return Groups.cut(
+            weight.codes[chunk], weight.scales[chunk], zeros, weight.columns, weight.group_size, size
+        )
 
     groups_in_row = round_up(weight.columns, BLOCK_COLUMNS) // size
     multipliers = torch.empty(experts, weight.rows, groups_in_row, dtype=torch.int16, device=device)
@@ -67,7 +71,7 @@ def _check(weight: Int4Weight, dtype: torch.dtype, gated: bool) -> None:
 
 
 def _chunks(experts: int, rows: int, columns: int, device: torch.device) -> Iterator[Chunk]:
-    """Whole blocks of rows: few enough to stay in a CPU's cache, or to be a small part of a layer on a GPU."""
+    """Whole blocks of rows: few enough for a CPU's cache, or a small part of a layer on a GPU."""
     budget = min(2**20 if device.type == "cpu" else 2**25, experts * rows * columns // 8)
     height = max(budget // columns // BLOCK_ROWS, 1) * BLOCK_ROWS
     depth = max(height // rows, 1)

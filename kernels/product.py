@@ -10,9 +10,9 @@ from .weights import KernelWeight, ceil_div
 
 @dataclass(frozen=True)
 class Product:
-    """out[r] = x[sources[r]] @ weight[expert of r].T * row_scales[r] + bias, then SwiGLU if the weight is gated.
+    """out[r] = x[sources[r]] @ weight[expert of r].T * row_scales[r] + bias.
 
-    The result is rounded to `model_dtype`. Given `out_scales`, it is then quantized with them.
+    A gated weight adds SwiGLU. The result is rounded to `model_dtype`, then quantized with any `out_scales`.
     """
 
     x: Tensor
@@ -25,7 +25,12 @@ class Product:
     sources: Tensor | None = None  # None: row r reads x[r]
     bias: Tensor | None = None
     out_scales: Tensor | None = None  # one for each expert, or one for all
-    band: int = 8  # tiles that take each column of outputs together, and so share its weights in L2
+
+    @property
+    def band(self) -> int:
+        """Tiles that take each column together: that shares large weights in L2, but scatters writes."""
+        form = self.weight.format
+        return 8 if form.rows * form.columns > 2**24 else 1
 
     @property
     def most_tiles(self) -> int:

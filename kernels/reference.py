@@ -91,7 +91,9 @@ def _product(q: Tensor, scale: Tensor, weight: KernelWeight, expert: int) -> Ten
     return total.mul_(weight.channel_scales[expert]).mul_(scale.reshape(-1, 1))
 
 
-def linear(q: Tensor, scale: Tensor, weight: KernelWeight, bias: Tensor | None, out_dtype: torch.dtype) -> Tensor:
+def linear(
+    q: Tensor, scale: Tensor, weight: KernelWeight, bias: Tensor | None, out_dtype: torch.dtype
+) -> Tensor:
     """q [M, K] with its scale, times the weight transposed, plus the bias."""
     y = _product(q, scale, weight, 0)
     return (y if bias is None else y + bias).to(out_dtype)
@@ -101,7 +103,9 @@ def choose(routing: Logits) -> Chosen:
     """The `top_k` largest of each row's softmax. Of equal logits the lowest id comes first."""
     logits = routing.logits.float()
     ids = logits.sort(dim=-1, descending=True, stable=True).indices[:, : routing.top_k]
-    weights = logits.gather(-1, ids).softmax(-1) if routing.renormalize else logits.softmax(-1).gather(-1, ids)
+    weights = (
+        logits.gather(-1, ids).softmax(-1) if routing.renormalize else logits.softmax(-1).gather(-1, ids)
+    )
     return Chosen(ids if routing.padding is None else ids.masked_fill(routing.padding[:, None], -1), weights)
 
 

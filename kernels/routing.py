@@ -20,8 +20,8 @@ class Chosen:
         """The same, as the kernels read it. vLLM's routers need no copy for that."""
         if self.ids.shape != self.weights.shape or self.ids.is_floating_point() or self.ids.itemsize < 4:
             raise ValueError(
-                f"{self.ids.dtype} {tuple(self.ids.shape)} are not 32- or 64-bit expert ids for router weights "
-                f"of shape {tuple(self.weights.shape)}"
+                f"{self.ids.dtype} {tuple(self.ids.shape)} are not 32- or 64-bit expert ids for router "
+                f"weights of shape {tuple(self.weights.shape)}"
             )
         return Chosen(self.ids.contiguous(), self.weights.float().contiguous())
 
@@ -61,7 +61,9 @@ class Schedule:
     positions: Tensor  # int32, for each slot: its row, or -1
     sources: Tensor  # int32, for each row: its token
     row_scales: Tensor  # float32: that token's activation scale
-    row_weights: Tensor  # float32: its router weight, times the down projection's input scale once that is known
+    row_weights: (
+        Tensor  # float32: its router weight, times the down projection's input scale once that is known
+    )
     chosen: Chosen  # room for the choices made from `Logits`
 
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from .weights import BLOCK_COLUMNS, BLOCK_ROWS
+from .weights import BLOCK_COLUMNS, BLOCK_ROWS, WeightFormat
 
 
 @dataclass(frozen=True)
@@ -11,6 +11,9 @@ class TritonTile:
     channels: int
     warps: int
     stages: int
+
+    def fits(self, form: WeightFormat) -> bool:
+        return not form.reference
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,9 @@ class HopperTile:
     def threads(self) -> int:
         return 32 * (4 * self.warp_groups + 1 + self.gather_warps)
 
+    def fits(self, form: WeightFormat) -> bool:
+        return form.backend == "hopper" and self.split <= form.padded_columns // BLOCK_COLUMNS
+
     def stages(self, group_size: int) -> int:
         """As many as fit. A multiprocessor has 228 KiB, and keeps 1 KiB for each block."""
         return (228 * 1024 // self.resident - 1024 - self._epilogue_bytes()) // self._stage_bytes(group_size)
@@ -43,7 +49,7 @@ class HopperTile:
 
     def _stage_bytes(self, group_size: int) -> int:
         row = BLOCK_COLUMNS // 2 + 2 * BLOCK_COLUMNS // group_size
-        return self.tokens * BLOCK_COLUMNS + self.channels * row + 16
+        return self.tokens * (BLOCK_COLUMNS + 4) + self.channels * (row + 4) + 16
 
     def _epilogue_bytes(self) -> int:
         partial_sums = (self.split - 1) * self.tokens * self.channels * 4
@@ -60,9 +66,17 @@ TRITON_TILES = (
 )
 HOPPER_TILES = (
     HopperTile(16, 1, 1, 1, 4),
-    HopperTile(16, 1, 1, 1, 4, 4),
+    HopperTile(16, 1, 1, 1, 4, split=2),
+    HopperTile(16, 1, 2, 1, 2),
+    HopperTile(16, 1, 2, 1, 3),
+    HopperTile(16, 1, 2, 1, 2, split=4),
+    HopperTile(16, 2, 2, 3, 1),
     HopperTile(32, 1, 2, 1, 2),
+    HopperTile(64, 1, 1, 3, 2),
+    HopperTile(64, 1, 1, 3, 2, split=2),
     HopperTile(64, 2, 2, 3, 1),
-    HopperTile(64, 1, 1, 3, 2, 2),
+    HopperTile(128, 1, 1, 3, 2),
+    HopperTile(128, 2, 1, 3, 1),
+    HopperTile(128, 2, 2, 3, 1),
     HopperTile(160, 2, 2, 3, 1),
 )

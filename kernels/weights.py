@@ -1,6 +1,6 @@
 """The two forms of a weight: as readers deliver it, and as the ops take it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
@@ -80,7 +80,7 @@ class WeightFormat:
     gated: bool
     backend: str  # what multiplies it: "hopper" (CUDA C++), "triton" or "reference" (PyTorch)
     exact: bool  # folding would harm it, so partial sums are scaled group by group
-    fold_error: float  # squared error that folding adds, as a share of 4-bit rounding's own
+    fold_error: float = field(compare=False)  # squared error that folding adds, as a share of rounding's own
 
     @property
     def reference(self) -> bool:

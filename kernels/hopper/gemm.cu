@@ -26,6 +26,8 @@ struct Problem {
   int band;               // tiles that take each column together, and so share its weights in L2
   int tiles_are_settled;  // they were written before the preceding kernel, so weights can be fetched during it
   int weights_read_once;
+  int early_blocks;       // of each expert, to fetch into L2 while the sort is still running
+  int experts;
 };
 
 constexpr int WARPS = 4 * WARP_GROUPS, BLOCKS = WARP_GROUPS * SLABS, THREADS = 32 * (WARPS + 1 + GATHER_WARPS);
@@ -46,6 +48,8 @@ struct Shared {
   char tokens[STAGES][TOKENS * 128];
   char codes[STAGES][BLOCKS * 4096];
   int scales[STAGES][BLOCKS][GROUPS][32];
+  float channel_scales[STAGES][BLOCKS * 64];  // these two come with a tile's first stage
+  float new_row_scales[STAGES][TOKENS];
   char transposed[WARPS][OCTETS * OCTET_BYTES];
   float row_scales[WARPS][TOKENS];
   Quad partial[PARTIAL_QUADS + 1];
@@ -117,18 +121,28 @@ INLINE void stream_weights(const Problem& p, Ring ring, Steps steps) {
   const u64 policy = cache_policy(p.weights_read_once);
   for_each_work(p, [&](const Work& work) {
     const u32 count = min(BLOCKS, p.blocks - work.block);
+    const float* channel_scales = p.channel_scales + (i64(work.expert) * p.blocks + work.block) * 64;
     u64 block = (u64(work.expert) * steps.all + steps.first) * p.blocks + work.block;
 #pragma unroll 1
     for (int step = 0; step < steps.count; ++step, block += p.blocks, ring.advance()) {
       barrier_wait(ring.emptied(), ring.lap ^ 1);
       if (elect_one()) {
-        barrier_expect(ring.filled(), count * (4096 + SCALE_BYTES));
+        barrier_expect(ring.filled(), count * (4096 + SCALE_BYTES + (step ? 0 : 256)));
+        if (step == 0)
+          copy_bulk(ring.address(shared->channel_scales[ring.stage]), channel_scales, count * 256, ring.filled(), policy);
         copy_bulk(ring.address(shared->codes[ring.stage]), p.values + block * 4096, count * 4096, ring.filled(), policy);
         copy_bulk(ring.address(shared->scales[ring.stage]), p.group_scales + block * SCALE_BYTES, count * SCALE_BYTES,
                   ring.filled(), policy);
       }
     }
   });
+}
+
+// Memory is idle until the sort has ended. If most experts will be visited, any of their weights are worth fetching.
+INLINE void fetch_early(const Problem& p, Steps steps) {
+  const u32 pieces = p.experts * p.early_blocks;
+  for (u32 i = blockIdx.x; i < pieces; i += gridDim.x)
+    if (elect_one()) prefetch_bulk(p.values + (u64(i % p.experts) * steps.all * p.blocks + i / p.experts) * 4096, 4096);
 }
 
 // Eight threads copy a row's 128 bytes. Rows past the tile's last keep stale bytes, which reach no stored output.
@@ -144,6 +158,10 @@ INLINE void gather_tokens(const Problem& p, Ring ring, Steps steps, int thread) 
       const int r = work.first + min(i * AT_ONCE + row, work.rows - 1);
       sources[i] = p.sources ? __ldcg(p.sources + r) : r;
     }
+    barrier_wait(ring.emptied(), ring.lap ^ 1);
+#pragma unroll 1
+    for (int r = thread; r < work.rows; r += 32 * GATHER_WARPS)
+      copy_4(ring.address(shared->new_row_scales[ring.stage] + r), p.row_scales + (work.first + r) * p.row_scale_stride);
 #pragma unroll
     for (u32& source : sources) source *= p.x_stride / 16;
     const int left = work.rows - row;
@@ -204,7 +222,7 @@ struct Unpacker {
 };
 
 // The inner loop, for WIDTH tokens. While a unit is multiplied, the next is unpacked and the one after is loaded.
-// After the last step, those two come from a stale stage and are dropped.
+// The last step's loads come from a stale stage, and are dropped.
 template <int WIDTH>
 INLINE void multiply(Sums& sums, Unpacker& weights, Ring& ring, int steps) {
   constexpr int UNITS = Unpacker::UNITS;
@@ -232,13 +250,11 @@ INLINE void multiply(Sums& sums, Unpacker& weights, Ring& ring, int steps) {
       weights.load(unit + 2 < UNITS ? now : ring, (unit + 2) % UNITS);
       mma_wait<1>();
       if (!DRAINS && unit == 0) barrier_arrive_if(reports && step > 0, in_use);
-      weights.unpack((unit + 1) % UNITS);
+      if (unit + 1 < UNITS) weights.unpack(unit + 1);
+      else if (step + 1 < steps) weights.unpack(0), keep_here(weights.operands[0]);
     }
     in_use = now.emptied();
-    if constexpr (DRAINS) {
-      finish_first(weights.operands[0], in_use);
-      mma_wait<0>(), barrier_arrive_if(reports, in_use);
-    }
+    if constexpr (DRAINS) mma_wait<0>(), barrier_arrive_if(reports, in_use);
   }
   if constexpr (!DRAINS) mma_wait<0>(), barrier_arrive_if(reports, in_use);
   pin_sums();
@@ -301,8 +317,6 @@ INLINE void finish(const Problem& p, const Work& work, Sums& sums, const float (
       to += 16 / PASSES * pitch, left -= 16 / PASSES;
     }
   };
-  await_copies();
-  __syncwarp();
   const float2* row_scales = reinterpret_cast<const float2*>(shared->row_scales[warp]) + lane % 4;
   float2 rows[2] = {row_scales[0], row_scales[4]};
 #pragma unroll
@@ -367,19 +381,18 @@ INLINE void consume(const Problem& p, Ring ring, int steps) {
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), lane = threadIdx.x % 32;
   Sums sums = {};
   for_each_work(p, [&](const Work& work) {
-#pragma unroll
-    for (int i = 0; i < TOKENS; i += 32) {
-      const int r = min(i + lane, work.rows - 1);
-      copy_4_if(r == i + lane, address(shared->row_scales[warp] + i + lane), p.row_scales + (work.first + r) * p.row_scale_stride);
-    }
-    const int slab = min(work.block * 4 + warp * SLABS, p.blocks * 4 - SLABS);
-    const float* channel = p.channel_scales + (i64(work.expert) * p.blocks * 4 + slab) * 16 + lane / 4;
-    float scales[SLABS][2];
-#pragma unroll
-    for (int i = 0; i < 2 * SLABS; ++i) scales[i / 2][i % 2] = channel[8 * i];
     Unpacker weights(warp, lane);
     barrier_wait(ring.filled(), ring.lap);
-    weights.load(ring, 0), weights.load(ring, 1), weights.unpack(0);
+    weights.load(ring, 0), weights.load(ring, 1);
+    float scales[SLABS][2];
+#pragma unroll
+    for (int i = 0; i < 2 * SLABS; ++i)
+      scales[i / 2][i % 2] = shared->channel_scales[ring.stage][warp * SLABS * 16 + 8 * i + lane / 4];
+#pragma unroll
+    for (int i = 0; i < TOKENS; i += 32)
+      if (i + lane < TOKENS) shared->row_scales[warp][i + lane] = shared->new_row_scales[ring.stage][i + lane];
+    __syncwarp();
+    weights.unpack(0);
     multiply_rows<16, TOKENS>(work.rows, sums, weights, ring, steps);
     if (SPLIT == 1 || join(sums)) finish(p, work, sums, scales, warp, lane);
   });
@@ -406,9 +419,10 @@ __launch_bounds__(THREADS, RESIDENT) void gemm(const __grid_constant__ Problem p
   else __syncthreads();
   if (warp >= WARPS) {
     if constexpr (MOVES_REGISTERS) asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
+    if (warp == WARPS) fetch_early(p, steps);
     if (warp > WARPS || !p.tiles_are_settled) await_predecessor();
     if (warp > WARPS) gather_tokens(p, Ring{}, steps, threadIdx.x - 32 * (WARPS + 1));
-    else stream_weights(p, Ring{}, steps);
+    else stream_weights(p, Ring{}, steps), release_successor();  // any sooner, it would compete for memory
   } else {
     if constexpr (MOVES_REGISTERS) asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
     await_predecessor();

@@ -8,13 +8,15 @@ import torch
 from ..device import multiprocessors
 from ..product import Product
 from ..tiles import HopperTile
-from ..weights import BLOCK_COLUMNS, BLOCK_ROWS, ceil_div
+from ..weights import BLOCK_ROWS, ceil_div
 from .runtime import Kernel, compile_source
 
 
 def _mma_header(fp8: bool, widest: int) -> str:
     """An `mma` for each width. PTX lists every accumulator register, so C++ templates cannot write these."""
-    kind, types, register, signs = ("float", "f32.e4m3.e4m3", "f", ", 1, 1") if fp8 else ("int", "s32.s8.s8", "r", "")
+    kind, types, register, signs = (
+        ("float", "f32.e4m3.e4m3", "f", ", 1, 1") if fp8 else ("int", "s32.s8.s8", "r", "")
+    )
     parameters = "(Sum* d, const u32* a, u64 b, bool adds)"
     lines = [f"using Sum = {kind};", f"template <int WIDTH> INLINE void mma{parameters};"]
     for width in range(16, widest + 1, 16):
@@ -32,7 +34,12 @@ def _mma_header(fp8: bool, widest: int) -> str:
 
 
 def build(
-    tile: HopperTile, dtype: torch.dtype, model_dtype: torch.dtype, group_size: int, gated: bool, quantized: bool
+    tile: HopperTile,
+    dtype: torch.dtype,
+    model_dtype: torch.dtype,
+    group_size: int,
+    gated: bool,
+    quantized: bool,
 ) -> tuple[bytes, str]:
     """Compile one variant, which serves every shape. This needs no GPU."""
     if model_dtype not in (torch.bfloat16, torch.float16):
@@ -63,13 +70,24 @@ def _kernel(
     return Kernel(code, "gemm", tile.shared_bytes(group_size))
 
 
+def _early_blocks(p: Product) -> int:
+    """How many blocks of each expert memory can deliver while the tokens are being routed."""
+    form = p.weight.format
+    if p.sources is None or 5 * len(p.out) < form.experts:
+        return 0
+    megabytes = 6 if len(p.x) <= 32 else 9 if len(p.x) <= 512 else 14
+    return min(megabytes * 2**20, p.weight.values.numel()) // form.experts // 4096
+
+
+def load(p: Product, tile: HopperTile) -> Kernel:
+    form, quantized = p.weight.format, p.out_scales is not None
+    return _kernel(p.x.device, tile, form.dtype, p.model_dtype, form.group_size, form.gated, quantized)
+
+
 def run(p: Product, tile: HopperTile) -> None:
-    form, device = p.weight.format, p.x.device
+    form, device, kernel = p.weight.format, p.x.device, load(p, tile)
     if p.x.stride(0) % 16 or p.x.data_ptr() % 16:
         raise ValueError("the Hopper kernels need rows of activations that start on 16-byte boundaries")
-    if tile.split > form.padded_columns // BLOCK_COLUMNS:
-        raise ValueError(f"{form.columns} columns are too few for {tile}")
-    kernel = _kernel(device, tile, form.dtype, p.model_dtype, form.group_size, form.gated, p.out_scales is not None)
     blocks = form.padded_rows // BLOCK_ROWS
     work = p.most_tiles * ceil_div(blocks, tile.blocks)
     pointers = (
@@ -77,10 +95,19 @@ def run(p: Product, tile: HopperTile) -> None:
         *(p.bias, p.out_scales, p.out, p.tiles),
     )
     numbers = (
-        *(len(p.out), p.tile_rows, p.most_tiles, form.columns, p.out.shape[1], blocks, p.x.stride(0), p.out.stride(0)),
+        *(
+            len(p.out),
+            p.tile_rows,
+            p.most_tiles,
+            form.columns,
+            p.out.shape[1],
+            blocks,
+            p.x.stride(0),
+            p.out.stride(0),
+        ),
         *(p.row_scales.numel() > 1, p.out_scales is not None and p.out_scales.numel() > 1, p.band),
         p.tiles is None or p.sources is None,  # the sort directly precedes only the product that gathers
-        len(p.out) <= form.experts * p.tile_rows,
+        *(len(p.out) <= form.experts * p.tile_rows, _early_blocks(p), form.experts),
     )
     # A cluster joins its sums once, so it takes one piece of work. Other thread blocks stay and take more.
     grid = work * tile.split if tile.split > 1 else min(work, multiprocessors(device) * tile.resident)

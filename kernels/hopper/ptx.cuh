@@ -6,10 +6,9 @@ using i64 = long long;
 #define INLINE __device__ __forceinline__
 
 // Overlapped launches. A kernel lets its successor start only once its own predecessor has finished, so before
-// this call a kernel may already read what any but its direct predecessor wrote.
-INLINE void await_predecessor() {
-  asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
-}
+// it waits a kernel may already read what any but its direct predecessor wrote.
+INLINE void await_predecessor() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+INLINE void release_successor() { asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory"); }
 
 // True in one thread of the warp. Unlike `lane == 0`, it lets the compiler issue bulk copies without a loop.
 INLINE bool elect_one() {
@@ -63,6 +62,10 @@ INLINE void copy_bulk(u32 to, const void* from, u32 bytes, u32 barrier, u64 poli
                " [%0], [%1], %2, [%3], %4;" ::"r"(to), "l"(from), "r"(bytes), "r"(barrier), "l"(policy) : "memory");
 }
 
+INLINE void prefetch_bulk(const void* from, u32 bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes) : "memory");
+}
+
 // Writes 16 bytes: the first `bytes` from `column + 16 * row`, and then zeros.
 INLINE void copy_16_if(bool condition, u32 to, const void* column, u32 row, u32 bytes) {
   asm volatile("{ .reg .u64 a; .reg .pred p; setp.ne.u32 p, %4, 0; mad.wide.u32 a, %2, 16, %1;"
@@ -70,9 +73,8 @@ INLINE void copy_16_if(bool condition, u32 to, const void* column, u32 row, u32 
                ::"r"(to), "l"(column), "r"(row), "r"(bytes), "r"(u32(condition)) : "memory");
 }
 
-INLINE void copy_4_if(bool condition, u32 to, const void* from) {
-  asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p cp.async.ca.shared.global [%0], [%1], 4; }"
-               ::"r"(to), "l"(from), "r"(u32(condition)) : "memory");
+INLINE void copy_4(u32 to, const void* from) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(to), "l"(from) : "memory");
 }
 
 INLINE int bits(int x) { return x; }
@@ -114,11 +116,9 @@ INLINE void mma_wait() { asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(
 INLINE void pin(int& x) { asm volatile("" : "+r"(x)::"memory"); }
 INLINE void pin(float& x) { asm volatile("" : "+f"(x)::"memory"); }
 
-// Makes the compiler compute eight words before what follows, by a branch on an address that is never zero.
-INLINE void finish_first(u32 (&w)[8], u32 address) {
-  asm volatile("{ .reg .pred p; setp.ne.u32 p, %8, 0; @p bra onwards; again: nanosleep.u32 %0; @!p bra again; onwards: }"
-               : "+r"(w[0]), "+r"(w[1]), "+r"(w[2]), "+r"(w[3]), "+r"(w[4]), "+r"(w[5]), "+r"(w[6]), "+r"(w[7])
-               : "r"(address) : "memory");
+// Keeps eight words from being computed elsewhere, such as after the wait that they should overlap.
+INLINE void keep_here(u32 (&w)[8]) {
+  asm volatile("" : "+r"(w[0]), "+r"(w[1]), "+r"(w[2]), "+r"(w[3]), "+r"(w[4]), "+r"(w[5]), "+r"(w[6]), "+r"(w[7]));
 }
 
 // Rows of 128 bytes in groups of eight, each row's 16-byte pieces permuted by XOR with its number.

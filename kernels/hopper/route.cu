@@ -27,9 +27,11 @@ INLINE float load_logit(const char* row, int expert) {
   return widen<BF16>(__ldcg(reinterpret_cast<const unsigned short*>(row) + expert));
 }
 
+constexpr bool NARROW = LOGIT_BYTES == 2;  // then a key has ten spare bits, for the id
+
 // Floats as unsigned integers in the same order, and back.
 INLINE u32 to_key(float x) { return __float_as_uint(x) ^ (__float_as_int(x) >> 31 | 0x80000000); }
-INLINE float from_key(u32 key) { return __uint_as_float(key ^ (int(~key) >> 31 | 0x80000000)); }
+INLINE float from_key(u32 key) { return __uint_as_float((key ^ (int(~key) >> 31 | 0x80000000)) & (NARROW ? ~1023 : ~0)); }
 
 // One warp's job: softmax over a token's logits, then the largest, ties going to the lowest id.
 INLINE void choose(const Router& r, int token, int* ids, float* weights) {
@@ -41,7 +43,10 @@ INLINE void choose(const Router& r, int token, int* ids, float* weights) {
 #pragma unroll
   for (int i = 0; i < PER_LANE; ++i) logits[i] = load_logit(row, min(32 * i + lane, r.choices - 1)) + 0.0f;  // no -0
 #pragma unroll
-  for (int i = 0; i < PER_LANE; ++i) keys[i] = 32 * i + lane < r.choices ? to_key(logits[i]) : 0;
+  for (int i = 0; i < PER_LANE; ++i) {
+    const u32 id = 32 * i + lane, key = to_key(logits[i]);
+    keys[i] = id >= r.choices ? 0 : NARROW ? key & ~1023 | 1023 - id : key;
+  }
   u32 my_key = 0, my_id = 0;  // lane j keeps choice j
 #pragma unroll 1
   for (int j = 0; j < r.top_k; ++j) {
@@ -49,11 +54,12 @@ INLINE void choose(const Router& r, int token, int* ids, float* weights) {
 #pragma unroll
     for (int i = 1; i < PER_LANE; ++i)
       if (keys[i] > best) best = keys[i], id = 32 * i + lane;
-    const u32 key = __reduce_max_sync(~0u, best), winner = __reduce_min_sync(~0u, best == key ? id : ~0u);
+    const u32 key = __reduce_max_sync(~0u, best);
+    const u32 winner = NARROW ? 1023 - key % 1024 : __reduce_min_sync(~0u, best == key ? id : ~0u);
     if (lane == j) my_key = key, my_id = winner;
 #pragma unroll
     for (int i = 0; i < PER_LANE; ++i)
-      if (32 * i + lane == winner) keys[i] = 0;
+      if (NARROW ? keys[i] == key : 32 * i + lane == winner) keys[i] = 0;
   }
   const float largest = from_key(__shfl_sync(~0u, my_key, 0));
   const float mine = lane < r.top_k ? expf(from_key(my_key) - largest) : 0;
@@ -70,10 +76,10 @@ INLINE void choose(const Router& r, int token, int* ids, float* weights) {
 }
 
 extern "C" __global__ void top_k(const __grid_constant__ Router r) {
-  if (!r.choices_are_settled) await_predecessor();
+  if (!r.choices_are_settled) release_successor();
   const int token = (blockIdx.x * blockDim.x + threadIdx.x) / 32;
   if (token < r.tokens) choose(r, token, r.ids, r.weights);
-  if (r.choices_are_settled) await_predecessor();
+  if (r.choices_are_settled) release_successor();
 }
 
 // The sum of `value` over the block's earlier threads.
@@ -100,10 +106,10 @@ extern "C" __global__ __launch_bounds__(1024) void sort(const __grid_constant__ 
   __shared__ float chosen_weights[FUSED_SLOTS];
   const int thread = threadIdx.x, slots = r.tokens * r.top_k, slot = blockIdx.x * blockDim.x + thread;
   counts[0][thread] = counts[1][thread] = counts[2][thread] = tiles_of_width[thread % 32] = 0;
-  if (!r.choices_are_settled) await_predecessor();
+  if (!r.choices_are_settled) release_successor();
   if (r.logits)
     for (int token = thread / 32; token < r.tokens; token += blockDim.x / 32) choose(r, token, chosen_ids, chosen_weights);
-  if (r.choices_are_settled) await_predecessor();
+  if (r.choices_are_settled) release_successor();
   const int token = min(slot / r.top_k, r.tokens - 1);
   const float scale = __ldcg(r.token_scales + token * r.token_scale_stride);
   __syncthreads();

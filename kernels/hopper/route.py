@@ -38,7 +38,7 @@ def run(
     down_input_scale: Tensor | None,
     after_quantizing: bool,
 ) -> None:
-    """Fill the schedule. `after_quantizing`: the last kernel launched wrote `token_scales`, and no other input."""
+    """Fill the schedule. `after_quantizing`: the last kernel launched wrote `token_scales` alone."""
     (tokens, top_k), device = routing.shape, token_scales.device
     if isinstance(routing, Logits):
         logits, padding, chosen = routing.logits, routing.padding, schedule.chosen

@@ -1,4 +1,4 @@
-"""Compiles the CUDA sources beside this file with NVRTC, and launches them. Nothing is built at install time."""
+"""Compiles the CUDA sources beside this file with NVRTC, and launches them."""
 
 import ctypes
 import hashlib
@@ -41,7 +41,9 @@ def compile_source(name: str, macros: Mapping[str, int], generated: Mapping[str,
     _checked(nvrtc.nvrtcGetProgramLog(program, raw_log))
     log = raw_log.decode().strip("\0 \n")
     if status != 0:
-        raise RuntimeError(f'NVRTC cannot compile {name}; the option "kernels": "triton" needs no NVRTC.\n{log}')
+        raise RuntimeError(
+            f'NVRTC cannot compile {name}; the option "kernels": "triton" needs no NVRTC.\n{log}'
+        )
     code = bytearray(_checked(nvrtc.nvrtcGetCUBINSize(program)))
     _checked(nvrtc.nvrtcGetCUBIN(program, code))
     _checked(nvrtc.nvrtcDestroyProgram(program))
@@ -51,7 +53,7 @@ def compile_source(name: str, macros: Mapping[str, int], generated: Mapping[str,
 
 
 class Kernel:
-    """A kernel on the current device. Its one argument is a struct of pointers and then of 32-bit integers."""
+    """A kernel on the current device. Its one argument is a struct of pointers, then 32-bit integers."""
 
     def __init__(self, code: bytes, name: str, shared_bytes: int = 0) -> None:
         module = _checked(driver.cuModuleLoadData(code))
@@ -64,7 +66,9 @@ class Kernel:
         overlap.value.programmaticStreamSerializationAllowed = 1
         self.attributes = [overlap]
 
-    def launch(self, blocks: int, threads: int, pointers: Sequence[Tensor | None], numbers: Sequence[int]) -> None:
+    def launch(
+        self, blocks: int, threads: int, pointers: Sequence[Tensor | None], numbers: Sequence[int]
+    ) -> None:
         """Start on the current stream, without waiting for its last kernel; see `await_predecessor`."""
         addresses = [0 if tensor is None else tensor.data_ptr() for tensor in pointers]
         packed = struct.pack(f"{len(addresses)}Q{len(numbers)}i0Q", *addresses, *numbers)

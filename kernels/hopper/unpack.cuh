@@ -15,6 +15,9 @@ INLINE u32 repeat_half(u32 pair, bool second) {
   return pair;
 }
 
+// The high 16 bits, which must be a finite float16, in both halves. This spares the busy integer unit a shift.
+INLINE u32 high_half(u32 pair) { return half_fma(repeat_half(pair, true), 0x3c003c00, 0); }
+
 // Each code picks a byte from a table of the group's sixteen values.
 struct Folder {
   u32 table[4];
@@ -39,7 +42,7 @@ struct Folder {
     // Three bits choose within each half of the table, and the fourth between the halves.
     u32 within = codes & 0x77777777, between;
     asm("lop3.b32 %0, %1, 0x44444444, 0x32103210, 0xea;" : "=r"(between) : "r"(codes >> 1));  // a & b | c
-    if (HIGH) within >>= 16, between >>= 16;
+    if (HIGH) within = high_half(within), between = high_half(between);
     return permute(permute(table[0], table[1], within), permute(table[2], table[3], within), between);
   }
 };

@@ -10,13 +10,21 @@ from .common import await_predecessor
 
 _COLUMNS = 1024
 
+# Terms that have been added are dropped from L2, which then need not write them to memory. That pays
+# while a good part of them is still there.
+_DISCARDED_BYTES = range(4 * 2**20, 80 * 2**20)
+_DISCARD = tl.constexpr(
+    "{ .reg .pred p; setp.ne.u32 p, $2, 0; @p discard.global.L2 [$1], 128; mov.u32 $0, 0; }"
+)
 
-@triton.jit
+
+@triton.jit(do_not_specialize=["discard"])
 def _combine(
     Terms: tl.tensor,
     Positions: tl.tensor,
     Out: tl.tensor,
     out_stride: int,
+    discard: int,
     WIDTH: tl.constexpr,
     TOP_K: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -25,22 +33,31 @@ def _combine(
     across: tl.constexpr = (WIDTH + COLUMNS - 1) // COLUMNS
     token = (tl.program_id(0) // across).to(tl.int64)
     column = tl.program_id(0) % across * COLUMNS + tl.arange(0, COLUMNS)
-    rows = ()
-    for choice in tl.static_range(TOP_K):
-        rows += (tl.load(Positions + token * TOP_K + choice, cache_modifier=".cg"),)
+    rows = (tl.load(Positions + token * TOP_K, cache_modifier=".cg"),)
+    for choice in tl.static_range(1, TOP_K):
+        rows += (tl.load(Positions + token * TOP_K + choice, cache_modifier=".cg"),)  # type: ignore[assignment]
     await_predecessor(ARCH)
     total = tl.zeros((COLUMNS,), tl.float32)
     for choice in tl.static_range(TOP_K):
         row = rows[choice].to(tl.int64)
         total += tl.load(Terms + row * WIDTH + column, (column < WIDTH) & (row >= 0), 0.0).to(tl.float32)
     tl.store(Out + token * out_stride + column, total.to(Out.dtype.element_ty), column < WIDTH)
+    if ARCH == 90 and discard != 0:
+        tl.debug_barrier()
+        line = tl.program_id(0) % across * COLUMNS + tl.arange(0, 128) * 64
+        for choice in tl.static_range(TOP_K):
+            row = rows[choice].to(tl.int64)
+            dead = (tl.arange(0, 128) < COLUMNS // 64) & (line < WIDTH) & (row >= 0)
+            operands = [Terms + row * WIDTH + line, dead.to(tl.int32)]
+            tl.inline_asm_elementwise(_DISCARD, "=r,l,r", operands, tl.int32, False, 1)
 
 
 def combine(terms: Tensor, positions: Tensor, out: Tensor) -> None:
-    """out[m] = sum over j of terms[positions[m, j]], where a position of -1 adds nothing."""
+    """out[m] = sum over j of terms[positions[m, j]], but for positions of -1. This spends them."""
     tokens, width = out.shape
+    discard = terms.nbytes in _DISCARDED_BYTES and terms.itemsize == 2 and width % 64 == 0
     _combine[(tokens * ceil_div(width, _COLUMNS),)](
-        *(terms, positions, out, out.stride(0), width, len(terms) // tokens, _COLUMNS),
+        *(terms, positions, out, out.stride(0), int(discard), width, len(terms) // tokens, _COLUMNS),
         maxnreg=64,  # left alone, ptxas saves registers by waiting for one term before it loads the next
         **triton_options(out.device),
     )

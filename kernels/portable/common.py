@@ -1,4 +1,4 @@
-"""Small Triton functions that several kernels share. ARCH is the compute capability, or 0 in the interpreter."""
+"""Triton functions that kernels share. ARCH is the compute capability, or 0 in the interpreter."""
 
 import triton
 import triton.language as tl

@@ -44,7 +44,7 @@ def _inner_loop(
     FP8: tl.constexpr,
     ARCH: tl.constexpr,
 ) -> tl.tensor:
-    """Float32 sums [channels, tokens]. `Tokens` points to each token, and a channel is a `row` of a `block`."""
+    """Float32 sums [channels, tokens]. `Tokens` points to each token; a channel is a `row` of a `block`."""
     width: tl.constexpr = 32 if GROUP == 32 else 64  # of one MMA, which never spans two groups
     group_words: tl.constexpr = 64 if EXACT else 32
     partial: tl.constexpr = tl.float32 if FP8 else tl.int32
@@ -57,7 +57,9 @@ def _inner_loop(
     for step in range(steps):
         Codes = Values + tl.cast(step * blocks, tl.int64) * 4096
         for first in tl.static_range(0, 128, width):
-            words = _load_words(Words + (step * blocks * (128 // GROUP) + first // GROUP) * group_words, row, EXACT)
+            words = _load_words(
+                Words + (step * blocks * (128 // GROUP) + first // GROUP) * group_words, row, EXACT
+            )
             packed = tl.load(Codes + first % 64 * 64)
             weights = unpack(packed, 256 | (words & 15) if EXACT else words, first // 64, FP8, ARCH)
             if RAGGED:
@@ -133,7 +135,9 @@ def _gemm(
     block, earlier = tl.minimum(channel // 64, blocks - 1), tl.cast(expert * blocks, tl.int64)
     source = row if Sources is None else tl.load(Sources + row).to(tl.int64)
     Tokens, first_block = X + source * x_stride, earlier * tl.cdiv(columns, 128) + block
-    y = _inner_loop(Tokens, Values, Words, first_block, channel % 64, blocks, columns, GROUP, EXACT, RAGGED, FP8, ARCH)
+    y = _inner_loop(
+        Tokens, Values, Words, first_block, channel % 64, blocks, columns, GROUP, EXACT, RAGGED, FP8, ARCH
+    )
 
     y *= tl.load(ChannelScales + (earlier + block) * 64 + channel % 64)[:, None]
     y *= tl.load(RowScales + row.to(tl.int32) * row_scale_stride)[None, :]
@@ -148,12 +152,26 @@ def _gemm(
     tl.store(Out + row[None, :] * out_stride + channel[:, None], y, inside)
 
 
+def load(p: Product, tile: TritonTile) -> None:
+    _launch(p, tile, 0)
+
+
 def run(p: Product, tile: TritonTile) -> None:
+    _launch(p, tile, p.most_tiles * ceil_div(p.weight.format.padded_rows, tile.channels))
+
+
+def _launch(p: Product, tile: TritonTile, programs: int) -> None:
     weight, form = p.weight, p.weight.format
-    _gemm[(p.most_tiles * ceil_div(form.padded_rows, tile.channels),)](
+    _gemm[(programs,)](
         *(p.x.view(torch.int8), p.sources, p.row_scales, weight.values.view(torch.int8)),
         *(weight.group_scales.view(torch.int32), weight.channel_scales, p.bias, p.out_scales),
-        *(p.out if p.out_scales is None else p.out.view(torch.int8), p.tiles, len(p.out), p.tile_rows, p.band),
+        *(
+            p.out if p.out_scales is None else p.out.view(torch.int8),
+            p.tiles,
+            len(p.out),
+            p.tile_rows,
+            p.band,
+        ),
         *(int(p.row_scales.numel() > 1), int(p.out_scales is not None and p.out_scales.numel() > 1)),
         *(form.columns, p.out.shape[1], form.padded_rows // BLOCK_ROWS, p.x.stride(0), p.out.stride(0)),
         *(tile.tokens, tile.channels, form.group_size, form.exact, form.columns % BLOCK_COLUMNS != 0),

@@ -17,7 +17,9 @@ _MOST_PROGRAMS = 128
 
 
 @triton.jit
-def _experts(Ids: tl.tensor, Map: tl.tensor, slot: tl.tensor, end: int, mapped: int, experts: int) -> tl.tensor:
+def _experts(
+    Ids: tl.tensor, Map: tl.tensor, slot: tl.tensor, end: int, mapped: int, experts: int
+) -> tl.tensor:
     """Each slot's local expert, or -1."""
     ids = tl.load(Ids + slot, slot < end, -1)
     if Map is not None:
@@ -84,7 +86,9 @@ def _sort(
         slot = first + tl.arange(0, CHUNK)
         expert = _experts(Ids, Map, slot, slots, mapped, experts)
         used, known = expert >= 0, tl.maximum(expert, 0)
-        rank = tl.sum(((expert[:, None] == expert[None, :]) & (slot[:, None] > slot[None, :])).to(tl.int32), 1)
+        rank = tl.sum(
+            ((expert[:, None] == expert[None, :]) & (slot[:, None] > slot[None, :])).to(tl.int32), 1
+        )
         position, token = tl.gather(free, known, 0) + rank, slot // top_k
         free += tl.histogram(known, BINS, used)
         weight = tl.load(Weights + slot, used)

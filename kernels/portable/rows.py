@@ -8,7 +8,7 @@ from torch import Tensor
 from .. import reference
 from ..device import triton_options
 from ..weights import ceil_div
-from .common import await_predecessor, release_successor, quantized_bytes
+from .common import await_predecessor, quantized_bytes, release_successor
 
 _SMALLEST_SCALE = tl.constexpr(reference.SMALLEST_SCALE)
 
@@ -16,7 +16,9 @@ _SMALLEST_SCALE = tl.constexpr(reference.SMALLEST_SCALE)
 @triton.jit
 def _dynamic_scales(x: tl.tensor, FP8: tl.constexpr) -> tl.tensor:
     # As integers, magnitudes keep their order and NaN is the largest.
-    largest = tl.max(x.to(tl.int32, bitcast=True) & 0x7FFFFFFF, 1, keep_dims=True).to(tl.float32, bitcast=True)
+    largest = tl.max(x.to(tl.int32, bitcast=True) & 0x7FFFFFFF, 1, keep_dims=True).to(
+        tl.float32, bitcast=True
+    )
     scales = largest * (1 / 448.0 if FP8 else 1 / 127.0)
     return tl.where(scales < _SMALLEST_SCALE, _SMALLEST_SCALE, scales)
 

@@ -5,8 +5,8 @@ import triton.language as tl
 
 from .common import fp8_bytes
 
-# Two codes at a time, in 16-bit lanes: the top byte of 16 * ((code - zero) * multiplier + 8) + 8, where the last
-# 8 absorbs any carry or borrow between the lanes. $2 is the factor, and $6 the terms that hold no code.
+# Two codes at a time, in 16-bit lanes: the top byte of 16 * ((code - zero) * multiplier + 8) + 8, where the
+# last 8 absorbs any carry or borrow between the lanes. $2 is the factor, and $6 the terms that hold no code.
 _FOLD = """{{ .reg .b32 a, b; and.b32 a, $1, {0}; shr.u32 b, $1, 8; and.b32 b, b, {0};
     mad.lo.u32 a, a, $2, $6; mad.lo.u32 b, b, $2, $6; prmt.b32 $0, a, b, 0x7351; }}"""
 _FOLD_LOW, _FOLD_HIGH = tl.constexpr(_FOLD.format("0x000f000f")), tl.constexpr(_FOLD.format("0x00f000f0"))
@@ -22,7 +22,8 @@ _FOUR_ENTRIES = tl.constexpr("""{ .reg .b16 a, b; cvt.rn.satfinite.e4m3x2.f32 a,
 
 
 @triton.jit
-def _table_word(first: tl.tensor, step: tl.tensor) -> tl.tensor:
+def _table_word(base: tl.tensor, step: tl.tensor, CODE: tl.constexpr) -> tl.tensor:
+    first = base + CODE * step
     entries = [first, first + step, first + 2 * step, first + 3 * step]  # all exact
     return tl.inline_asm_elementwise(_FOUR_ENTRIES, "=r,f,f,f,f", entries, tl.int32, True, 1)[:, None]
 
@@ -54,12 +55,13 @@ def unpack(
     elif FP8:
         step = (words >> 4).to(tl.float32) * 0.0625
         base = -(words & 15).to(tl.float32) * step
-        table = (packed,)
-        for i in tl.static_range(4):
-            table += (_table_word(base + 4 * i * step, step),)
+        table = [packed, _table_word(base, step, 0), _table_word(base, step, 4)]
+        table += [_table_word(base, step, 8), _table_word(base, step, 12)]
         text: tl.constexpr = _LOOK_UP_HIGH if HIGH else _LOOK_UP_LOW
         return tl.inline_asm_elementwise(text, "=r" + ",r" * 17, table, tl.int8, True, 4)
     else:
         offsets = ((136 - (words & 15) * (words & ~15)) & 0xFFFF) * 0x10001
         operands = [packed, (words >> 4 if HIGH else words & ~15)[:, None], offsets[:, None]]
-        return tl.inline_asm_elementwise(_FOLD_HIGH if HIGH else _FOLD_LOW, "=r" + ",r" * 9, operands, tl.int8, True, 4)
+        return tl.inline_asm_elementwise(
+            _FOLD_HIGH if HIGH else _FOLD_LOW, "=r" + ",r" * 9, operands, tl.int8, True, 4
+        )

@@ -22,7 +22,7 @@ def run(weight, dtype, tile, tokens, tile_rows=None, exact=False, model=k.MODEL)
 @k.each_dtype
 @pytest.mark.parametrize("group", [32, 64, 128])
 def test_every_tile(tile, dtype, group):
-    """Rows, columns and tokens all end in a partial tile. On a GPU the ring of stages goes round many times."""
+    """Rows, columns and tokens all end in a partial tile. On a GPU the ring of stages goes round."""
     weight = k.random_weight(*((2064, 2896) if k.ON_GPU else (80, 208)), group=group)
     for rows in range(16, tile.tokens + 1, 16) if k.ON_GPU else [tile.tokens]:
         run(weight, dtype, tile, (21 if k.ON_GPU else 1) * rows + 3, rows)
@@ -68,7 +68,7 @@ def test_no_tokens(backend):
 
 def test_wrong_input_is_refused():
     weight = k.prepare(k.random_weight(64, 128), k.INT8, "triton")
-    with pytest.raises(ValueError, match="rows of 128, not torch.int8 of 64"):
+    with pytest.raises(ValueError, match=r"rows of 128, not torch\.int8 of 64"):
         ops.linear(*k.random_rows(2, 64, k.INT8), weight, None, k.MODEL)
     with pytest.raises(ValueError, match="activation scale"):
         ops.linear(k.random_rows(2, 128, k.INT8)[0], torch.ones(3, device=k.DEVICE), weight, None, k.MODEL)

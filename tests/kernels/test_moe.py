@@ -6,8 +6,8 @@ from vllm_w4a8.kernels import experts, ops, reference
 from vllm_w4a8.kernels.plans import Plan
 from vllm_w4a8.kernels.routing import Chosen, Logits
 
-# For the worst row and for the whole output. Where the intermediate's largest value differs in its last bit, the
-# whole row rounds to 8 bits differently: about 1% for INT8 and 4% for FP8.
+# For the worst row and for the whole output. Where the intermediate's largest value differs in its last
+# bit, the whole row rounds to 8 bits differently: about 1% for INT8 and 4% for FP8.
 TOLERANCES = {k.INT8: (0.012, 0.003), k.FP8: (0.06, 0.03)}
 
 
@@ -16,12 +16,17 @@ class Layer:
         self.dtype, self.count, self.hidden = dtype, count, hidden
         gate_up = k.random_weight(count, 2 * width, hidden, group=group)
         down = k.random_weight(count, hidden, width, group=group, uneven=uneven)
-        self.weights = k.prepare(gate_up, dtype, backend, True), k.prepare(down, dtype, "triton" if uneven else backend)
+        self.weights = (
+            k.prepare(gate_up, dtype, backend, True),
+            k.prepare(down, dtype, "triton" if uneven else backend),
+        )
         self.references = k.prepare(gate_up, dtype, "reference", True), k.prepare(down, dtype, "reference")
 
     def inputs(self, tokens, top_k=2):
         logits = torch.randn(tokens, self.count, device=k.DEVICE) + torch.randn(self.count, device=k.DEVICE)
-        return *k.random_rows(tokens, self.hidden, self.dtype), reference.choose(Logits(logits, top_k, True)).plain()
+        return *k.random_rows(tokens, self.hidden, self.dtype), reference.choose(
+            Logits(logits, top_k, True)
+        ).plain()
 
     def run(self, q, scale, routing, tile=None, expert_map=None, down_scale=None):
         """The output and the scratch start as NaN."""

@@ -34,7 +34,12 @@ def assert_sorted(schedule, chosen, scales):
 @k.each_backend
 @pytest.mark.parametrize(
     ("tokens", "top_k", "experts", "tile_rows"),
-    [(1, 8, 128, 16), (150, 2, 3, 48), (60, 6, 160, 16), pytest.param(9001, 10, 896, 160, marks=pytest.mark.gpu)],
+    [
+        (1, 8, 128, 16),
+        (150, 2, 3, 48),
+        (60, 6, 160, 16),
+        pytest.param(9001, 10, 896, 160, marks=pytest.mark.gpu),
+    ],
 )
 def test_sort(backend, tokens, top_k, experts, tile_rows):
     ids = (torch.rand(tokens, top_k, device=k.DEVICE) ** 2 * (experts + 1)).int() - 1

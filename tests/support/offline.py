@@ -67,7 +67,9 @@ def launch_all(dtype, tiles):
     pair = weight(dtype, 384, 256, gated=True), weight(dtype, 256, 192, 32)
     for tile in tiles:
         experts.moe(q, scale, *pair, routing, x, None, None, None, plan=Plan(16, (tile, tile)))
-    experts.moe(q, static, *pair, routing, x, routing.ids[0], static, None, plan=Plan(16, (tiles[0], tiles[0])))
+    experts.moe(
+        q, static, *pair, routing, x, routing.ids[0], static, None, plan=Plan(16, (tiles[0], tiles[0]))
+    )
     dense.linear(q, scale, weight(dtype, 128, 256, exact=True), x[0], MODEL, Plan(16, (tiles[-1],)))
 
 

@@ -1,0 +1,95 @@
+"""Tuning files: the tiles that were measured to be fastest, by card, layer shape and batch size.
+
+    {"version": 1, "layers": {KEY: [{"rows": 8, "tiles": [{"kind": "hopper", ...}, ...]}, ...]}}
+
+The user's file overrides the one that ships. A tile is written out in full, so it outlives the shipped list.
+"""
+
+import functools
+import json
+import os
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from .device import capability, multiprocessors
+from .tiles import HopperTile, Tile, TritonTile
+from .weights import WeightFormat
+
+VERSION = 1
+SHIPPED = Path(__file__).with_name("tuned.json")
+_KINDS: dict[str, type[Tile]] = {"hopper": HopperTile, "triton": TritonTile}
+
+
+@dataclass(frozen=True)
+class Entry:
+    rows: int  # tokens of a dense layer, or (token, choice) slots of experts
+    tiles: tuple[Tile, ...]
+
+
+def user_file() -> Path:
+    return Path(os.environ.get("W4A8_TUNING_FILE") or "~/.config/vllm-w4a8/tuned.json").expanduser()
+
+
+def key(layer: tuple[WeightFormat, ...], device: torch.device) -> str:
+    """The one name under which the tuner writes a layer and the server looks for it."""
+    products = " ".join(
+        f"{form.backend}:{form.experts}x{form.rows}x{form.columns}/{form.group_size}{'-exact' * form.exact}"
+        for form in layer
+    )
+    activations = "int8" if layer[0].dtype == torch.int8 else "fp8"
+    return f"sm{capability(device)}x{multiprocessors(device)} {activations} {products}"
+
+
+def _tile(fields: dict[str, Any]) -> Tile:
+    sizes = {name: value for name, value in fields.items() if name != "kind"}
+    if not all(type(value) is int and 0 < value <= 256 for value in sizes.values()):
+        raise ValueError(f"{fields} is not a tile")
+    return _KINDS[fields["kind"]](**sizes)
+
+
+def read(path: Path) -> dict[str, list[Entry]]:
+    if not path.exists():
+        return {}
+    try:
+        content = json.loads(path.read_text())
+        if content["version"] != VERSION:
+            raise ValueError(f"it has version {content['version']}, and this release reads {VERSION}")
+        return {
+            name: [Entry(int(entry["rows"]), tuple(map(_tile, entry["tiles"]))) for entry in entries]
+            for name, entries in content["layers"].items()
+        }
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise ValueError(
+            f"cannot use the tuning file {path} ({error!r}); move it away or tune again"
+        ) from error
+
+
+def add(path: Path, name: str, entries: list[Entry]) -> None:
+    """Put one layer into the file and keep its others. The file is replaced whole."""
+    kinds = {kind: label for label, kind in _KINDS.items()}
+
+    def line(entry: Entry) -> str:
+        return json.dumps(
+            {"rows": entry.rows, "tiles": [{"kind": kinds[type(t)], **asdict(t)} for t in entry.tiles]}
+        )
+
+    layers = sorted((read(path) | {name: entries}).items())
+    body = ",\n".join(f"{json.dumps(k)}: [\n  " + ",\n  ".join(map(line, v)) + "]" for k, v in layers)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f"{path.name}.{os.getpid()}")
+    partial.write_text(f'{{"version": {VERSION}, "layers": {{\n{body}\n}}}}\n')
+    partial.replace(path)
+
+
+_read_once = functools.cache(read)
+
+
+def look_up(name: str) -> tuple[list[Entry], Path | None]:
+    """A layer's entries by rising rows, and the file that they are from."""
+    for path in (user_file(), SHIPPED):
+        if entries := _read_once(path).get(name):
+            return sorted(entries, key=lambda entry: entry.rows), path
+    return [], None

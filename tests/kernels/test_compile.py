@@ -1,0 +1,43 @@
+"""Every kernel compiles, for cards that need not be present."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from tests.support import kernels as k
+from vllm_w4a8.kernels.hopper import gemm, route
+from vllm_w4a8.kernels.tiles import HOPPER_TILES, TRITON_TILES
+
+
+@pytest.mark.parametrize("arch", [80, 89, 90, 100, 120])
+def test_triton(arch):
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    command = [sys.executable, "-m", "tests.support.offline", str(arch)]
+    done = subprocess.run(
+        command, cwd=Path(__file__).parents[2], env=environment, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr[-3000:]
+    names = done.stdout.split()
+    assert {"_quantize_rows", "_sort", "_combine"} <= set(names) and names.count("_gemm") > 2 * len(
+        TRITON_TILES
+    )
+
+
+@pytest.mark.parametrize("tile", HOPPER_TILES, ids=str)
+@pytest.mark.parametrize(
+    ("dtype", "gated"), [(k.INT8, False), (k.FP8, True)], ids=["int8-down", "fp8-gate-up"]
+)
+def test_hopper_product(tile, dtype, gated):
+    """ptxas only warns when it makes the asynchronous MMAs wait for each other, or spills registers."""
+    code, warnings = gemm.build(tile, dtype, torch.bfloat16, 128, gated, False)
+    assert code.startswith(b"\x7fELF") and not warnings
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_hopper_routing(dtype):
+    code, warnings = route.build(dtype, 8)
+    assert code.startswith(b"\x7fELF") and not warnings
