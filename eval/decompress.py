@@ -1,0 +1,54 @@
+"""Expands a compressed-tensors checkpoint to plain floats with that library, to score its weights alone."""
+
+import json
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+from compressed_tensors.compressors import BaseCompressor
+from compressed_tensors.quantization import QuantizationConfig
+from compressed_tensors.utils.match import match_name
+from safetensors import safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+
+def float_tensors(checkpoint: Path) -> Iterator[dict[str, Tensor]]:
+    """Each shard's tensors, with packed weights expanded and input scales left out."""
+    config = json.loads((checkpoint / "config.json").read_text())["quantization_config"]
+    groups = QuantizationConfig.model_validate(config).config_groups.values()
+    shards = [safe_open(path, "pt") for path in sorted(checkpoint.glob("*.safetensors"))]
+    homes = {key: shard for shard in shards for key in shard.keys()}  # noqa: SIM118
+    for shard in shards:
+        tensors = {}
+        for key in shard.keys():  # noqa: SIM118
+            module, _, leaf = key.rpartition(".")
+            if f"{module}.weight_packed" not in homes or leaf == "bias":
+                tensors[key] = shard.get_tensor(key)
+            elif leaf == "weight_packed":
+                named = (g for g in groups if any(match_name(module, target) for target in g.targets))
+                scheme = next(named, None) or next(g for g in groups if "Linear" in g.targets)
+                compressor = BaseCompressor.get_value_from_registry(scheme.format or config["format"])
+                keys = {name: f"{module}.{name}" for name in compressor.compression_param_names(scheme)}
+                state = {name: homes[k].get_tensor(k) for name, k in keys.items() if k in homes}
+                tensors[f"{module}.weight"] = compressor.decompress(state, scheme)["weight"].contiguous()
+        yield tensors
+
+
+@torch.no_grad()
+def decompress(checkpoint: Path, folder: Path) -> Path:
+    """Write the unquantized checkpoint that has `checkpoint`'s weights."""
+    skipped = shutil.ignore_patterns("*.safetensors", "*.index.json", "config.json")
+    shutil.copytree(checkpoint, folder, ignore=skipped, dirs_exist_ok=True)
+    weight_map = {}
+    for index, tensors in enumerate(float_tensors(checkpoint)):
+        save_file(tensors, folder / f"model-{index}.safetensors", {"format": "pt"})
+        weight_map |= dict.fromkeys(tensors, f"model-{index}.safetensors")
+    config = json.loads((checkpoint / "config.json").read_text())
+    del config["quantization_config"]
+    (folder / "config.json").write_text(json.dumps(config))
+    (folder / "model.safetensors.index.json").write_text(
+        json.dumps({"metadata": {}, "weight_map": weight_map})
+    )
+    return folder

@@ -1,0 +1,54 @@
+"""Quantize a model's weights to 4 bits with GPTQ, and write a compressed-tensors checkpoint."""
+
+import argparse
+from dataclasses import fields
+
+from . import quantize
+from .settings import CHOICES, Settings
+
+_HELP = {
+    "weights": "the 4-bit type; nvfp4 is for stock vLLM (default: %(default)s)",
+    "group_size": "INT4 weights that share a scale (default: 128)",
+    "layers": "bulk: routed experts, or a dense model's MLPs; all: also attention, shared experts and "
+    "other MLPs (default: %(default)s)",
+    "static_inputs": "calibrate per-tensor input scales of this type (default: per token, as it is served)",
+    "samples": "calibration windows (default: %(default)s)",
+    "length": "tokens in each (default: %(default)s)",
+    "split": "of a hub data set (default: %(default)s)",
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", help="an unquantized checkpoint: a folder or a hub name")
+    parser.add_argument("out", help="the folder to create")
+    parser.add_argument(
+        "--calibration",
+        required=True,
+        metavar="FILE_OR_DATASET",
+        help="a text, JSONL or Parquet file, or a hub data set as NAME or NAME:CONFIG",
+    )
+    for name, text in _HELP.items():
+        default, choices = getattr(Settings, name), CHOICES.get(name)
+        kind = type(choices[0] if choices else default)
+        parser.add_argument(
+            f"--{name.replace('_', '-')}", type=kind, choices=choices, default=default, help=text
+        )
+    parser.add_argument("--columns", nargs="+", default=(), metavar="NAME", help="to read from each row")
+    parser.add_argument("--device", help="cpu, cuda or cuda:N (default: the GPU, or with W4A8_CPU=1 the CPU)")
+    parser.add_argument("--overwrite", action="store_true", help="replace an earlier run's output")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    arguments.columns = tuple(arguments.columns)
+    settings = Settings(**{field.name: getattr(arguments, field.name) for field in fields(Settings)})
+    report = quantize(
+        arguments.model,
+        arguments.out,
+        arguments.calibration,
+        settings,
+        device=arguments.device,
+        overwrite=arguments.overwrite,
+    )
+    worst = max(report["modules"], key=lambda module: module["error"])
+    print(f"Wrote {arguments.out}. Largest relative squared error: {worst['error']:.4f}, in {worst['name']}.")
+    print(", ".join(f"{name.replace('_', ' ')}: {count}" for name, count in report["totals"].items()))

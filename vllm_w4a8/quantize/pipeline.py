@@ -1,0 +1,151 @@
+"""One run of the quantizer, from the source checkpoint to the output folder."""
+
+import hashlib
+import re
+from collections import defaultdict
+from contextlib import nullcontext
+from dataclasses import asdict
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from tqdm import tqdm
+from transformers import AutoTokenizer
+
+from .. import __version__, cpu
+from .calibration import read_windows
+from .description import quantization_config
+from .grids import Grid, Int4, NvFp4
+from .model import Model
+from .moments import peaks_of
+from .output import check_target, workspace
+from .plan import Step, plan
+from .projections import Result, quantize_experts, quantize_linears
+from .settings import Settings
+from .source import Source
+from .static_inputs import smooth_norm
+
+_GROUP_SIZE = 128
+_TOTALS = ("experts_without_tokens", "thin_experts", "failed_factorizations")
+
+
+@torch.no_grad()
+def run(
+    name: str,
+    out: str,
+    calibration: str,
+    settings: Settings,
+    device: str | None,
+    overwrite: bool,
+    progress: bool,
+) -> dict[str, Any]:
+    target, place, source = Path(out).resolve(), _choose_device(device), Source(name)
+    check_target(target, source, overwrite)
+    model = Model(source, place)
+    windows = _windows(model, calibration, settings)
+    size = settings.group_size or _GROUP_SIZE
+    grid: Grid = NvFp4() if settings.weights == "nvfp4" else Int4(size, model.stored_dtype)
+    steps = plan(model.skeletons, settings.layers == "all")
+    config = quantization_config(model, steps, grid, settings.static_inputs)
+    copied = _outside_layers(model)
+    shards = len(steps) + len(copied)
+    facts = {
+        "settings": asdict(settings) | {"group_size": grid.group_size, "columns": list(settings.columns)},
+        "calibration_sha256": hashlib.sha256(windows.numpy().tobytes()).hexdigest(),
+        "device": "cpu" if place.type == "cpu" else torch.cuda.get_device_name(place),
+        "versions": {"vllm-w4a8": __version__} | {lib: version(lib) for lib in ("torch", "transformers")},
+    }
+    files = [(shard.name, shard.stat().st_size, shard.stat().st_mtime_ns) for shard in source.shards]
+    identity = facts | {"model": [source.config, files]}
+    current = torch.cuda.device(place) if place.type == "cuda" else nullcontext()  # Triton launches there
+
+    with current, workspace(target, identity, overwrite) as work:
+        hidden = model.embed(windows)
+        done = work.restore(hidden)
+        left = range(len(done), len(steps))
+        label = "Resuming" if done else "Quantizing"
+        for index in tqdm(left, label, len(steps), initial=len(done), unit="layer", disable=not progress):
+            result = _quantize_layer(model, index, hidden, steps[index], grid, settings.static_inputs)
+            work.save_shard(index, shards, result.tensors)
+            done.append(result.modules)
+            work.save_state(hidden, done)
+            del result
+        for index, keys in enumerate(copied, len(steps)):
+            work.save_shard(index, shards, dict(source.read(keys)))
+        modules = [module for layer in done for module in layer]
+        totals = {key: sum(module.get(key, 0) for module in modules) for key in _TOTALS}
+        report = facts | {"totals": totals, "modules": modules}
+        work.finish(source, shards, source.config | {"quantization_config": config}, report)
+    return report
+
+
+def _quantize_layer(
+    model: Model, index: int, hidden: Tensor, steps: list[Step], grid: Grid, static: str | None
+) -> Result:
+    """The layer's whole shard. `hidden` becomes the rounded layer's output, which the next calibrates on."""
+    layer, prefix, architecture = model.load(index, hidden), model.prefix(index), model.architecture
+    total, smoothed, replaced = Result(), [], set()
+    for step in steps:
+        if static == "int8" and step.norm and f"{step.norm}.weight" not in smoothed:
+            peaks = torch.stack(
+                [peaks_of(x.flatten(0, -2)) for x, *_ in layer.inputs_of(step.names[0])]
+            ).amax(0)
+            smoothed += smooth_norm(
+                layer.module, step.norm, peaks, architecture.norm_offset, model.stored_dtype
+            )
+        stored = [prefix + architecture.stored(name) for name in step.names]
+        if step.routed:
+            result = quantize_experts(layer, step, stored[0], architecture.projections, grid, static)
+        else:
+            result = quantize_linears(layer, step, stored, grid, static)
+        total.tensors |= result.tensors
+        total.modules += result.modules
+        for leaf in ("gate_up_proj", "down_proj") if step.routed else ("weight",):
+            replaced |= {key for name in step.names for key in model.keys(index, f"{name}.{leaf}")}
+    layer.advance()
+    if not torch.stack(hidden.aminmax()).isfinite().all():
+        raise ValueError(f"layer {index} gives NaN or infinity in {hidden.dtype} on the calibration data")
+
+    kept = dict(
+        model.source.read(k for k in model.source.files if k.startswith(prefix) and k not in replaced)
+    )
+    for name in smoothed:
+        if (key := model.keys(index, name)[0]) in kept:
+            kept[key] = layer.module.get_parameter(name).to("cpu", kept[key].dtype)
+    total.tensors |= kept
+    return total
+
+
+def _outside_layers(model: Model) -> list[list[str]]:
+    """The tensors that are only copied, in shards: one for each extra layer, and one for all the rest."""
+    ours, shards = {model.prefix(index) for index in range(len(model.skeletons))}, defaultdict(list)
+    for key in sorted(model.source.files):
+        match = re.match(r".*?layers\.\d+\.", key)
+        if not match or match[0] not in ours:
+            shards[match[0] if match else ""].append(key)
+    return list(shards.values())
+
+
+def _windows(model: Model, calibration: str, settings: Settings) -> Tensor:
+    if settings.length > (longest := model.config.max_position_embeddings):
+        raise ValueError(f"the model takes {longest} tokens at most, so --length cannot be {settings.length}")
+    folder = model.source.folder
+    if not any(path.name.startswith(("tokenizer", "vocab")) for path in model.source.companions()):
+        raise FileNotFoundError(f"{folder} has no tokenizer")
+    tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    return read_windows(
+        calibration, tokenizer, settings.samples, settings.length, settings.columns, settings.split
+    )
+
+
+def _choose_device(name: str | None) -> torch.device:
+    if name == "cpu" or (name is None and cpu.enabled()):
+        return torch.device("cpu")
+    if name is not None and not re.fullmatch(r"cuda(:\d+)?", name):
+        raise ValueError(f"the device must be cpu, cuda or cuda:N, not {name!r}")
+    device = torch.device(name or "cuda")
+    if (device.index or 0) >= torch.cuda.device_count():
+        raise ValueError(f"PyTorch finds no GPU {device}. To quantize on the CPU, give --device cpu.")
+    return device
