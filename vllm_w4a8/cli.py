@@ -3,11 +3,12 @@
 import argparse
 from collections.abc import Sequence
 
-from . import __version__, demo
+from . import __version__, demo, tune
+from .quantize import command as quantize
 
 # Each module has a docstring, `add_arguments(parser)` and `run(arguments)`. It imports PyTorch and vLLM
 # only when it runs, so that `--help` answers at once.
-_COMMANDS = {"demo": demo}
+_COMMANDS = {"demo": demo, "tune": tune, "quantize": quantize}
 
 
 def main(argv: Sequence[str] | None = None) -> None:
