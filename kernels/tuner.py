@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import statistics
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
@@ -70,14 +69,14 @@ def _milliseconds(calls: list[Call], plan: Plan) -> float:
         for call in calls:
             call(plan)
         graph.capture_end()
-        for _ in range(6):
+        for _ in range(4):
             start, stop = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
             start.record()
             graph.replay()
             stop.record()
             stop.synchronize()
             times.append(start.elapsed_time(stop))
-    return statistics.median(times[1:])
+    return min(times[1:])
 
 
 def _plans(rows: int, layer: Layer) -> Iterator[Plan]:

@@ -6,9 +6,9 @@ from vllm_w4a8.kernels import experts, ops, reference
 from vllm_w4a8.kernels.plans import Plan
 from vllm_w4a8.kernels.routing import Chosen, Logits
 
-# For the worst row and for the whole output. Where the intermediate's largest value differs in its last
-# bit, the whole row rounds to 8 bits differently: about 1% for INT8 and 4% for FP8.
-TOLERANCES = {k.INT8: (0.012, 0.003), k.FP8: (0.06, 0.03)}
+# For the worst row and for the whole output. Sums that differ in their last bits can tip the intermediate's
+# 8-bit rounding, and where one FP8 value dominates a row, its step is up to an eighth of that row.
+TOLERANCES = {k.INT8: (0.012, 0.003), k.FP8: (0.125, 0.03)}
 
 
 class Layer:
@@ -64,7 +64,7 @@ def test_every_tile(tile, dtype, static, group):
 
 @k.each_backend
 def test_int8_is_bit_identical_in_any_batch_and_tile(backend):
-    layer = Layer(backend, count=3, hidden=128)
+    layer = Layer(backend, count=3, **({"hidden": 640, "width": 512} if k.ON_GPU else {"hidden": 128}))
     q, scale, routing = layer.inputs(257 if k.ON_GPU else 17, top_k=3)
     whole = layer.check(q, scale, routing)
     for tile in k.HOPPER_TILES if backend == "hopper" else k.TRITON_TILES:
