@@ -59,9 +59,17 @@ def scratch_bytes(tokens: int, top_k: int, down: WeightFormat, out_dtype: torch.
     return _ALIGNMENT + sum(round_up(_size(part), _ALIGNMENT) for part in parts)
 
 
+def _quantize(x: Tensor, dtype: torch.dtype, static_scale: Tensor | None) -> tuple[Tensor, Tensor]:
+    """Runs at the same time as the sort, which must be the last kernel launched."""
+    q = torch.empty_like(x, dtype=dtype)
+    scale = x.new_empty(len(x), dtype=torch.float32) if static_scale is None else static_scale
+    quantize_rows(x, None, None, 0.0, False, static_scale, q, scale, independent=True)
+    return q, scale
+
+
 def moe(
-    q: Tensor,
-    scale: Tensor,
+    x: Tensor,
+    scale: Tensor | None,
     gate_up: KernelWeight,
     down: KernelWeight,
     routing: Chosen | Logits,
@@ -69,34 +77,33 @@ def moe(
     expert_map: Tensor | None,
     down_input_scale: Tensor | None,
     scratch: Tensor | None,
-    just_quantized: bool = False,
+    input_scale: Tensor | None = None,
     plan: plans.Plan | None = None,
 ) -> None:
-    """See `ops.moe`. `just_quantized`: the last kernel launched made q and its scale, and nothing else."""
+    """See `ops.moe`."""
     (tokens, top_k), form, dtype = routing.shape, down.format, out.dtype
     slots, needed = tokens * top_k, scratch_bytes(tokens, top_k, form, dtype)
     if scratch is None:
-        scratch = q.new_empty(needed, dtype=torch.uint8)
+        scratch = x.new_empty(needed, dtype=torch.uint8)
     elif scratch.numel() < needed:
         raise ValueError(f"{tokens} tokens need {needed} bytes of scratch, not {scratch.numel()}")
     local_slots = slots if expert_map is None else ceil_div(slots * form.experts, len(expert_map))
-    plan = plan or plans.choose(local_slots, (gate_up.format, form), q.device)
-    rows, q = plan.tile_rows, q.contiguous()
+    plan = plan or plans.choose(local_slots, (gate_up.format, form), x.device)
+    rows, x = plan.tile_rows, x.contiguous()
     tiles, positions, sources, ids, weights, row_scales, row_weights, hidden_q, wide = _cut(
         scratch, _parts(slots, rows, form, dtype)
     )
-    schedule = Schedule(
-        form.experts, rows, tiles, positions, sources, row_scales, row_weights, Chosen(ids, weights)
-    )
+    schedule = Schedule(form.experts, rows, tiles, positions, sources, row_weights, Chosen(ids, weights))
     if _sorts_on_hopper(gate_up.format):
-        hopper_route.run(routing, schedule, scale, expert_map, down_input_scale, just_quantized)
+        hopper_route.run(routing, schedule, expert_map, down_input_scale)
     else:
         assert isinstance(routing, Chosen)
-        portable_route.run(routing, schedule, scale, expert_map, down_input_scale)
+        portable_route.run(routing, schedule, expert_map, down_input_scale)
+    q, scale = _quantize(x, form.dtype, input_scale) if scale is None else (x, scale)
 
     static = down_input_scale is not None
     hidden = hidden_q if static else wide[: hidden_q.numel()].view(hidden_q.shape)
-    first = Product(q, row_scales, gate_up, hidden, dtype, rows, tiles, sources, out_scales=down_input_scale)
+    first = Product(q, scale, gate_up, hidden, dtype, rows, tiles, sources, out_scales=down_input_scale)
     multiply(first, plan, 0)
     if not static:
         quantize_rows(hidden, None, None, 0.0, False, None, hidden_q, row_scales, factors=row_weights)

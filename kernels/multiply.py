@@ -25,7 +25,6 @@ def multiply(product: Product, plan: Plan, index: int) -> None:
         raise ValueError(f"{tile} cannot take {product.tile_rows} rows at a time of {form}")
     key = (id(plan.others), index, product.model_dtype, product.bias is None, product.out_scales is None)
     if plan.others and key not in _loaded:
-        for other in plan.others[index]:
-            _backend(other).load(product, other)
+        _backend(tile).load(product, plan.others[index])
         _loaded.add(key)
     _backend(tile).run(product, tile)

@@ -184,20 +184,25 @@ def moe(
     _check_moe(len(x), gate_up, down, routing, out)
     if down_input_scale is not None:
         _check_scale(down_input_scale, first.experts, "down projection's input")
-    routing = routing.plain()  # now, so that no copy comes between the quantizing and the sort
+    if scale is None and first.reference:
+        x, scale = quantize(x, first.dtype, input_scale, reference=True)
+    if scale is not None:
+        _check_input(x, first)
+        _check_scale(scale, len(x), "activation")
+    elif x.shape[-1] != first.columns or x.dtype != out.dtype:
+        raise ValueError(
+            f"the experts take {out.dtype} rows of {first.columns}, not {x.dtype} of {x.shape[-1]}"
+        )
+    elif input_scale is not None:
+        _check_scale(input_scale, 1, "static")
+    routing = routing.plain()  # now, so that no copy comes between two overlapped kernels
     expert_map = None if expert_map is None else expert_map.int().contiguous()
-    just_quantized = scale is None
-    if scale is None:
-        x, scale = quantize(x, first.dtype, input_scale, first.reference)
-    _check_input(x, first)
-    _check_scale(scale, len(x), "activation")
     if first.reference:
+        assert scale is not None
         chosen = references.choose(routing) if isinstance(routing, Logits) else routing
         references.moe(x, scale, gate_up, down, chosen.ids, chosen.weights, out, expert_map, down_input_scale)
     elif len(x):
-        experts.moe(
-            x, scale, gate_up, down, routing, out, expert_map, down_input_scale, scratch, just_quantized
-        )
+        experts.moe(x, scale, gate_up, down, routing, out, expert_map, down_input_scale, scratch, input_scale)
 
 
 def _check_moe(

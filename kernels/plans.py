@@ -45,6 +45,8 @@ def _microseconds(tile: Tile, tiles: float, rows: float, form: WeightFormat, pro
     unpacking, multiplying = tile.channels / 600, tile.channels * width / 50_000
     fetching = (tile.channels * 64 + rows * 128) / 90_000
     busy = turns * (steps * max(unpacking, multiplying, fetching) + 0.25) + (split - 1) * (0.6 + steps * 0.05)
+    if turns == 1 and resident > 1 and steps >= 24:  # two blocks may land on one multiprocessor
+        busy *= 1.3
     return busy + ceil_div(turns, resident) * (steps * 0.07 + 0.2)
 
 

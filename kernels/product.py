@@ -10,13 +10,13 @@ from .weights import KernelWeight, ceil_div
 
 @dataclass(frozen=True)
 class Product:
-    """out[r] = x[sources[r]] @ weight[expert of r].T * row_scales[r] + bias.
+    """out[r] = x[sources[r]] @ weight[expert of r].T * row_scales[sources[r]] + bias.
 
     A gated weight adds SwiGLU. The result is rounded to `model_dtype`, then quantized with any `out_scales`.
     """
 
     x: Tensor
-    row_scales: Tensor  # one for each row, or one for all
+    row_scales: Tensor  # one for each row of x, or one for all
     weight: KernelWeight
     out: Tensor
     model_dtype: torch.dtype

@@ -60,7 +60,6 @@ class Schedule:
     tiles: Tensor  # int32 [1 + most tiles, 4]: the count, then (expert, first row, rows, 0) for each
     positions: Tensor  # int32, for each slot: its row, or -1
     sources: Tensor  # int32, for each row: its token
-    row_scales: Tensor  # float32: that token's activation scale
     row_weights: (
         Tensor  # float32: its router weight, times the down projection's input scale once that is known
     )

@@ -1,7 +1,6 @@
 """Times the plans that may suit a layer, on generated weights to find the fastest at each batch size."""
 
 import functools
-import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
@@ -41,8 +40,13 @@ def _calls(copies: list[list[KernelWeight]], tokens: int, top_k: int) -> list[Ca
     q, scale = ops.quantize(x, first.dtype)
     count = max(len(copies), 8) if tokens <= 512 else 2
     if len(copies[0]) == 1:
-        weights = [copies[i % len(copies)][0] for i in range(count)]
-        return [functools.partial(dense.linear, q, scale, weight, None, _MODEL) for weight in weights]
+
+        def linear(
+            weight: KernelWeight, plan: Plan
+        ) -> None:  # the kernel before it affects where its blocks land
+            dense.linear(*ops.quantize(x, first.dtype), weight, None, _MODEL, plan)
+
+        return [functools.partial(linear, copies[i % len(copies)][0]) for i in range(count)]
     gate_up, down = copies[0]
     scratch = x.new_empty(ops.moe_scratch_bytes(tokens, top_k, gate_up, down, _MODEL), dtype=torch.uint8)
 
@@ -79,14 +83,24 @@ def _milliseconds(calls: list[Call], plan: Plan) -> float:
     return min(times[1:])
 
 
-def _plans(rows: int, layer: Layer) -> Iterator[Plan]:
-    """Those whose tiles are within reach of the rows that an expert gets."""
-    each = rows / layer[0].experts
-    for tiles in itertools.product(*map(plans.candidates, layer)):
-        most = min(tile.tokens for tile in tiles)
-        alike = len({tile.tokens for tile in tiles}) == 1 or len({type(tile) for tile in tiles}) > 1
-        if alike and min(each / (8 if len(layer) == 1 else 1), 128) <= most <= max(8 * each, 16):
-            yield Plan(plans.even_rows(rows, most) if len(layer) == 1 else most, tiles)
+def _fastest(rows: int, layer: Layer, time: Callable[[Plan], float]) -> Plan:
+    """For each tile width within reach of an expert's rows, improve one product's tile after the other."""
+    each, measured = rows / layer[0].experts, functools.cache(time)
+    fewest = min(each / (8 if len(layer) == 1 else 1), 128)
+    options = [plans.candidates(form) for form in layer]
+    finalists = []
+    for width in {tile.tokens for tile in options[0] if fewest <= tile.tokens <= max(8 * each, 16)}:
+        # With mixed back ends, a product may lack this width and take its next wider one.
+        widths = [min((t.tokens for t in tiles if t.tokens >= width), default=0) for tiles in options]
+        if not all(widths):
+            continue
+        fitting = [[t for t in tiles if t.tokens == n] for tiles, n in zip(options, widths, strict=True)]
+        best = Plan(plans.even_rows(rows, width) if len(layer) == 1 else width, tuple(t[0] for t in fitting))
+        for i in (*range(len(layer)), 0):
+            trials = [replace(best, tiles=(*best.tiles[:i], t, *best.tiles[i + 1 :])) for t in fitting[i]]
+            best, *others = sorted(trials, key=measured)
+            finalists += [best, *others[:1]]
+    return min(sorted(set(finalists), key=measured)[:3], key=lambda plan: measured(plan) + time(plan))
 
 
 def tune(layer: Layer, top_k: int = 1) -> Iterator[Entry]:
@@ -99,5 +113,4 @@ def tune(layer: Layer, top_k: int = 1) -> Iterator[Entry]:
         )
     for tokens in TOKENS:
         time = functools.partial(_milliseconds, _calls(copies, tokens, top_k))
-        finalists = sorted(_plans(tokens * top_k, layer), key=time)[:3]
-        yield Entry(tokens * top_k, min(finalists, key=lambda plan: time(plan) + time(plan)).tiles)
+        yield Entry(tokens * top_k, _fastest(tokens * top_k, layer, time).tiles)

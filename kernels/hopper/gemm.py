@@ -1,6 +1,8 @@
 """Builds and launches gemm.cu."""
 
 import functools
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
 
 import torch
@@ -79,13 +81,21 @@ def _early_blocks(p: Product) -> int:
     return min(megabytes * 2**20, p.weight.values.numel()) // form.experts // 4096
 
 
-def load(p: Product, tile: HopperTile) -> Kernel:
-    form, quantized = p.weight.format, p.out_scales is not None
-    return _kernel(p.x.device, tile, form.dtype, p.model_dtype, form.group_size, form.gated, quantized)
+def _variant(p: Product) -> tuple[torch.dtype, torch.dtype, int, bool, bool]:
+    form = p.weight.format
+    return form.dtype, p.model_dtype, form.group_size, form.gated, p.out_scales is not None
+
+
+def load(p: Product, tiles: Sequence[HopperTile]) -> None:
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(lambda tile: build(tile, *_variant(p)), tiles))
+    for tile in tiles:
+        _kernel(p.x.device, tile, *_variant(p))
 
 
 def run(p: Product, tile: HopperTile) -> None:
-    form, device, kernel = p.weight.format, p.x.device, load(p, tile)
+    form, device = p.weight.format, p.x.device
+    kernel = _kernel(device, tile, *_variant(p))
     if p.x.stride(0) % 16 or p.x.data_ptr() % 16:
         raise ValueError("the Hopper kernels need rows of activations that start on 16-byte boundaries")
     blocks = form.padded_rows // BLOCK_ROWS
@@ -108,6 +118,7 @@ def run(p: Product, tile: HopperTile) -> None:
         *(p.row_scales.numel() > 1, p.out_scales is not None and p.out_scales.numel() > 1, p.band),
         p.tiles is None or p.sources is None,  # the sort directly precedes only the product that gathers
         *(len(p.out) <= form.experts * p.tile_rows, _early_blocks(p), form.experts),
+        p.tiles is None or len(p.out) <= 8,  # releases its successor late
     )
     # A cluster joins its sums once, so it takes one piece of work. Other thread blocks stay and take more.
     grid = work * tile.split if tile.split > 1 else min(work, multiprocessors(device) * tile.resident)

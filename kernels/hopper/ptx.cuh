@@ -73,8 +73,9 @@ INLINE void copy_16_if(bool condition, u32 to, const void* column, u32 row, u32 
                ::"r"(to), "l"(column), "r"(row), "r"(bytes), "r"(u32(condition)) : "memory");
 }
 
-INLINE void copy_4(u32 to, const void* from) {
-  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(to), "l"(from) : "memory");
+INLINE void copy_4_if(bool condition, u32 to, const void* from) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p cp.async.ca.shared.global [%0], [%1], 4; }"
+               ::"r"(to), "l"(from), "r"(u32(condition)) : "memory");
 }
 
 INLINE int bits(int x) { return x; }

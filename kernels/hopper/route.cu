@@ -10,16 +10,14 @@ struct Router {
   int* ids;             // the low word of each, if they are 64 bits wide
   float* weights;
   const int* expert_map;  // may be null
-  const float* token_scales;
   const float* down_input_scales;  // may be null
   int4* tiles;
   int* positions;
   int* sources;
-  float* row_scales;
   float* row_weights;
   int tokens, top_k, choices, logit_stride, renormalize, id_stride, mapped, experts, tile_rows;
-  int token_scale_stride, down_scale_stride;
-  int choices_are_settled;  // the preceding kernel writes only the token scales, so experts can be chosen during it
+  int down_scale_stride;
+  int after_top_k;
 };
 
 INLINE float load_logit(const char* row, int expert) {
@@ -31,7 +29,9 @@ constexpr bool NARROW = LOGIT_BYTES == 2;  // then a key has ten spare bits, for
 
 // Floats as unsigned integers in the same order, and back.
 INLINE u32 to_key(float x) { return __float_as_uint(x) ^ (__float_as_int(x) >> 31 | 0x80000000); }
-INLINE float from_key(u32 key) { return __uint_as_float((key ^ (int(~key) >> 31 | 0x80000000)) & (NARROW ? ~1023 : ~0)); }
+INLINE float from_key(u32 key) {
+  return __uint_as_float((key ^ (int(~key) >> 31 | 0x80000000)) & (NARROW ? ~1023 : ~0));
+}
 
 // One warp's job: softmax over a token's logits, then the largest, ties going to the lowest id.
 INLINE void choose(const Router& r, int token, int* ids, float* weights) {
@@ -76,10 +76,9 @@ INLINE void choose(const Router& r, int token, int* ids, float* weights) {
 }
 
 extern "C" __global__ void top_k(const __grid_constant__ Router r) {
-  if (!r.choices_are_settled) release_successor();
+  release_successor();
   const int token = (blockIdx.x * blockDim.x + threadIdx.x) / 32;
   if (token < r.tokens) choose(r, token, r.ids, r.weights);
-  if (r.choices_are_settled) release_successor();
 }
 
 // The sum of `value` over the block's earlier threads.
@@ -106,12 +105,12 @@ extern "C" __global__ __launch_bounds__(1024) void sort(const __grid_constant__ 
   __shared__ float chosen_weights[FUSED_SLOTS];
   const int thread = threadIdx.x, slots = r.tokens * r.top_k, slot = blockIdx.x * blockDim.x + thread;
   counts[0][thread] = counts[1][thread] = counts[2][thread] = tiles_of_width[thread % 32] = 0;
-  if (!r.choices_are_settled) release_successor();
+  // top_k has waited for all before it, so a kernel that reads only their results may start beside us both.
+  if (r.after_top_k) asm volatile("griddepcontrol.launch_dependents;");
+  release_successor();
   if (r.logits)
-    for (int token = thread / 32; token < r.tokens; token += blockDim.x / 32) choose(r, token, chosen_ids, chosen_weights);
-  if (r.choices_are_settled) release_successor();
-  const int token = min(slot / r.top_k, r.tokens - 1);
-  const float scale = __ldcg(r.token_scales + token * r.token_scale_stride);
+    for (int token = thread / 32; token < r.tokens; token += blockDim.x / 32)
+      choose(r, token, chosen_ids, chosen_weights);
   __syncthreads();
 
   const auto local = [&](int id) {
@@ -155,7 +154,8 @@ extern "C" __global__ __launch_bounds__(1024) void sort(const __grid_constant__ 
 #pragma unroll 1
     for (u32 i = 0; i < tiles; ++i) {
       const u32 start = 16 * (i * each + min(i, wider));
-      r.tiles[1 + first_tile + i] = make_int4(thread, first_row + start, min(16 * (each + (i < wider)), rows - start), 0);
+      r.tiles[1 + first_tile + i] =
+          make_int4(thread, first_row + start, min(16 * (each + (i < wider)), rows - start), 0);
     }
   }
   if (slot < 32) r.tiles->x = __reduce_add_sync(~0u, tiles_of_width[slot]);
@@ -163,5 +163,5 @@ extern "C" __global__ __launch_bounds__(1024) void sort(const __grid_constant__ 
 
   const int position = expert < 0 ? -1 : counts[0][expert] + rank;
   if (slot < slots) r.positions[slot] = position;
-  if (position >= 0) r.sources[position] = token, r.row_weights[position] = weight, r.row_scales[position] = scale;
+  if (position >= 0) r.sources[position] = slot / r.top_k, r.row_weights[position] = weight;
 }

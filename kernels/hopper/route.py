@@ -33,13 +33,11 @@ def _kernels(device: torch.device, logit_dtype: torch.dtype, per_lane: int) -> t
 def run(
     routing: Chosen | Logits,
     schedule: Schedule,
-    token_scales: Tensor,
     expert_map: Tensor | None,
     down_input_scale: Tensor | None,
-    after_quantizing: bool,
 ) -> None:
-    """Fill the schedule. `after_quantizing`: the last kernel launched wrote `token_scales` alone."""
-    (tokens, top_k), device = routing.shape, token_scales.device
+    """Fill the schedule."""
+    (tokens, top_k), device = routing.shape, schedule.tiles.device
     if isinstance(routing, Logits):
         logits, padding, chosen = routing.logits, routing.padding, schedule.chosen
         choose, sort = _kernels(device, logits.dtype, ceil_div(logits.shape[1], 32))
@@ -48,17 +46,18 @@ def run(
         logits, padding, chosen, router = None, None, routing, (0, 0, False)
         choose, sort = _kernels(device, torch.float32, 1)
     pointers = (
-        *(padding, chosen.ids, chosen.weights, expert_map, token_scales, down_input_scale, schedule.tiles),
-        *(schedule.positions, schedule.sources, schedule.row_scales, schedule.row_weights),
+        *(padding, chosen.ids, chosen.weights, expert_map, down_input_scale, schedule.tiles),
+        *(schedule.positions, schedule.sources, schedule.row_weights),
     )
     numbers = (
         *(tokens, top_k, *router, chosen.ids.itemsize // 4, 0 if expert_map is None else len(expert_map)),
-        *(schedule.experts, schedule.tile_rows, token_scales.numel() > 1),
+        *(schedule.experts, schedule.tile_rows),
         down_input_scale is not None and down_input_scale.numel() > 1,
     )
-    if logits is not None and tokens > FUSED_TOKENS:
-        choose.launch(ceil_div(tokens, 4), 128, (logits, *pointers), (*numbers, after_quantizing))
-        logits, after_quantizing = None, False
+    after_top_k = logits is not None and tokens > FUSED_TOKENS
+    if after_top_k:
+        choose.launch(ceil_div(tokens, 4), 128, (logits, *pointers), (*numbers, False))
+        logits = None
     wanted = min(max(tokens * top_k // 8, 128), 1024) if logits is None else 32 * tokens
     threads = round_up(max(wanted, schedule.experts), 32)
-    sort.launch(ceil_div(tokens * top_k, threads), threads, (logits, *pointers), (*numbers, after_quantizing))
+    sort.launch(ceil_div(tokens * top_k, threads), threads, (logits, *pointers), (*numbers, after_top_k))

@@ -33,8 +33,10 @@ struct Folder {
                               0x48804800, 0x49804900, 0x4a804a00, 0x4b804b00};
 #pragma unroll
     for (int i = 0; i < 4; ++i)
-      asm("{ .reg .b16 a, b; cvt.rn.satfinite.e4m3x2.f16x2 a, %1; cvt.rn.satfinite.e4m3x2.f16x2 b, %2; mov.b32 %0, {a, b}; }"
-          : "=r"(table[i]) : "r"(half_fma(CODES[2 * i], steps, bases)), "r"(half_fma(CODES[2 * i + 1], steps, bases)));
+      asm("{ .reg .b16 a, b; cvt.rn.satfinite.e4m3x2.f16x2 a, %1; cvt.rn.satfinite.e4m3x2.f16x2 b, %2; mov.b32 %0, {a, "
+          "b}; }"
+          : "=r"(table[i])
+          : "r"(half_fma(CODES[2 * i], steps, bases)), "r"(half_fma(CODES[2 * i + 1], steps, bases)));
   }
 
   template <int HIGH>

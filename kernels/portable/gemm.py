@@ -4,6 +4,8 @@ Weights are the MMA's register operand and tokens its other, so a tile can be as
 accumulator runs over all of K, unless the scales are exact: then each group's sum is scaled as it ends.
 """
 
+from collections.abc import Sequence
+
 import torch
 import triton
 import triton.language as tl
@@ -140,7 +142,7 @@ def _gemm(
     )
 
     y *= tl.load(ChannelScales + (earlier + block) * 64 + channel % 64)[:, None]
-    y *= tl.load(RowScales + row.to(tl.int32) * row_scale_stride)[None, :]
+    y *= tl.load(RowScales + source.to(tl.int32) * row_scale_stride)[None, :]
     if Bias is not None:
         y += tl.load(Bias + channel, channel < outputs).to(tl.float32)[:, None]
     if GATED:
@@ -152,8 +154,9 @@ def _gemm(
     tl.store(Out + row[None, :] * out_stride + channel[:, None], y, inside)
 
 
-def load(p: Product, tile: TritonTile) -> None:
-    _launch(p, tile, 0)
+def load(p: Product, tiles: Sequence[TritonTile]) -> None:
+    for tile in tiles:
+        _launch(p, tile, 0)
 
 
 def run(p: Product, tile: TritonTile) -> None:

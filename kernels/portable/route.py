@@ -51,22 +51,19 @@ def _write_tiles(Tiles: tl.tensor, rows: tl.tensor, first_row: tl.tensor, tile_r
     tl.store(Tiles, tl.sum(tiles), tl.program_id(0) == 0)
 
 
-@triton.jit(do_not_specialize=["slots", "share", "tile_rows", "token_scale_stride"])
+@triton.jit(do_not_specialize=["slots", "share", "tile_rows"])
 def _sort(
     Ids: tl.tensor,
     Weights: tl.tensor,
     Map: tl.tensor,
-    TokenScales: tl.tensor,
     DownScales: tl.tensor,
     Tiles: tl.tensor,
     Positions: tl.tensor,
     Sources: tl.tensor,
-    RowScales: tl.tensor,
     RowWeights: tl.tensor,
     slots: int,
     share: int,
     tile_rows: int,
-    token_scale_stride: int,
     down_scale_stride: int,
     top_k: int,
     mapped: int,
@@ -96,27 +93,25 @@ def _sort(
             weight *= tl.load(DownScales + known * down_scale_stride)
         tl.store(Positions + slot, tl.where(used, position, -1), slot < slots)
         tl.store(Sources + position, token, used)
-        tl.store(RowScales + position, tl.load(TokenScales + token * token_scale_stride, used), used)
         tl.store(RowWeights + position, weight, used)
 
 
 def run(
     routing: Chosen,
     schedule: Schedule,
-    token_scales: Tensor,
     expert_map: Tensor | None,
     down_input_scale: Tensor | None,
 ) -> None:
     slots = routing.ids.numel()
     share = round_up(ceil_div(slots, _MOST_PROGRAMS), _CHUNK)
     _sort[(ceil_div(slots, share),)](
-        *(routing.ids, routing.weights, expert_map, token_scales, down_input_scale, schedule.tiles),
-        *(schedule.positions, schedule.sources, schedule.row_scales, schedule.row_weights),
-        *(slots, share, schedule.tile_rows, int(token_scales.numel() > 1)),
+        *(routing.ids, routing.weights, expert_map, down_input_scale, schedule.tiles),
+        *(schedule.positions, schedule.sources, schedule.row_weights),
+        *(slots, share, schedule.tile_rows),
         int(down_input_scale is not None and down_input_scale.numel() > 1),
         *(routing.shape[1], 0 if expert_map is None else len(expert_map), schedule.experts),
         *(max(triton.next_power_of_2(schedule.experts), 32), _CHUNK),
         num_warps=8,
         num_stages=1,
-        **triton_options(token_scales.device),
+        **triton_options(routing.ids.device),
     )

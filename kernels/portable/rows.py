@@ -23,7 +23,7 @@ def _dynamic_scales(x: tl.tensor, FP8: tl.constexpr) -> tl.tensor:
     return tl.where(scales < _SMALLEST_SCALE, _SMALLEST_SCALE, scales)
 
 
-@triton.jit(do_not_specialize=["rows"])
+@triton.jit(do_not_specialize=["rows", "independent"])
 def _quantize_rows(
     X: tl.tensor,
     Residual: tl.tensor,
@@ -35,6 +35,7 @@ def _quantize_rows(
     Normed: tl.tensor,
     Total: tl.tensor,
     rows: int,
+    independent: int,
     x_stride: int,
     residual_stride: int,
     eps: float,
@@ -52,9 +53,11 @@ def _quantize_rows(
     dtype = X.dtype.element_ty
     if Weight is not None:
         weight = tl.load(Weight + column, column < WIDTH, 0.0)
-    if Factors is not None:  # the down product needs only the sort, long finished, to fetch its weights
+    # The product that follows can start at once: until it waits, it reads only weights and finished tiles.
+    if Factors is not None or independent != 0:
         release_successor(ARCH)
-    await_predecessor(ARCH)
+    if independent == 0:
+        await_predecessor(ARCH)
     x = tl.load(X + row * x_stride + column, inside, 0.0).to(tl.float32)
     if Factors is not None:
         factors = tl.load(Factors + row, row < rows)
@@ -76,6 +79,8 @@ def _quantize_rows(
         scales *= factors
     if StaticScale is None:
         tl.store(Scales + row, scales, row < rows)
+    if tl.program_id(0) == tl.num_programs(0) - 1:  # whoever waits for this kernel then waits for both
+        await_predecessor(ARCH)
 
 
 def _as_rows(x: Tensor) -> Tensor:
@@ -95,8 +100,12 @@ def quantize_rows(
     normed: Tensor | None = None,
     total: Tensor | None = None,
     factors: Tensor | None = None,
+    independent: bool = False,
 ) -> None:
-    """Fill the contiguous outputs; see `reference.rms_norm` and `reference.quantize`."""
+    """Fill the contiguous outputs; see `reference.rms_norm` and `reference.quantize`.
+
+    `independent`: the last kernel launched is ours and wrote no input of this one, so the two run together.
+    """
     if not x.numel():
         return
     x, residual = _as_rows(x), None if residual is None else _as_rows(residual)
@@ -106,7 +115,7 @@ def quantize_rows(
     rows = max(2048 // columns, 1)
     _quantize_rows[(ceil_div(count, rows),)](
         *(x, residual, weight, static_scale, factors, q.view(torch.int8), scales, normed, total),
-        *(count, x.stride(0), 0 if residual is None else residual.stride(0), eps),
+        *(count, int(independent), x.stride(0), 0 if residual is None else residual.stride(0), eps),
         *(width, rows, columns, plus_one, q.dtype != torch.int8),
         num_warps=min(rows * columns // 512, 16),
         **triton_options(x.device),

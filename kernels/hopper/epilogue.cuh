@@ -1,0 +1,91 @@
+// The end of a tile in gemm.cu: scales, SwiGLU, rounding and the stores.
+
+INLINE float gated_silu(float gate, float up) {
+  float decay, share;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(decay) : "f"(gate * -1.4426950408889634f));
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(share) : "f"(1.0f + decay));
+  return gate * share * up;
+}
+
+// Four 16-bit values, times `factor`, as four bytes.
+INLINE u32 quantize_four(u32 low, u32 high, float factor) {
+  const float v[4] = {widen<BF16>(low) * factor, widen<BF16>(low >> 16) * factor, widen<BF16>(high) * factor,
+                      widen<BF16>(high >> 16) * factor};
+  u32 bytes = 0;
+  if constexpr (FP8) {
+    asm("{ .reg .b16 a, b; cvt.rn.satfinite.e4m3x2.f32 a, %2, %1; cvt.rn.satfinite.e4m3x2.f32 b, %4, %3;"
+        "mov.b32 %0, {a, b}; }" : "=r"(bytes) : "f"(v[0]), "f"(v[1]), "f"(v[2]), "f"(v[3]));
+  } else {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) bytes |= (__float2int_rn(fminf(fmaxf(v[i], -127.0f), 127.0f)) & 255) << 8 * i;
+  }
+  return bytes;
+}
+
+// Scales the sums, then turns each 16 tokens round in shared memory, so that a thread stores 8 adjacent channels.
+INLINE void finish(const Problem& p, const Work& work, Sums& sums, const float (&scales)[SLABS][2], int warp,
+                   int lane) {
+  constexpr int PASSES = OCTETS == 4 ? 2 : 1, BYTES = QUANTIZED ? 1 : 2;
+  const int first = (work.block * 4 + warp * SLABS) * (GATED ? 8 : 16), channel = first + lane % OCTETS * 8;
+  float bias[2 * SLABS] = {};
+  if (!GATED && p.bias)
+#pragma unroll
+    for (int o = 0; o < OCTETS; ++o) bias[o] = widen<BF16>(p.bias[min(first + o * 8 + lane / 4, p.outputs - 1)]);
+  const float factor = QUANTIZED ? 1.0f / p.out_scales[work.expert * p.out_scale_stride] : 0;
+  const i64 pitch = i64(p.out_stride) * BYTES;
+  char* to = p.out + (work.first + lane / OCTETS) * pitch + channel * BYTES;
+  int left = channel < p.outputs && lane / OCTETS < 16 ? work.rows - lane / OCTETS : 0;
+  char* const turned = shared->transposed[warp];
+  uint4 pieces[PASSES];
+  const auto store = [&] {  // called a turn late, so that no instruction waits for shared memory
+#pragma unroll
+    for (const uint4& v : pieces) {
+      if (left > 0) {
+        if constexpr (QUANTIZED)
+          *reinterpret_cast<uint2*>(to) = {quantize_four(v.x, v.y, factor), quantize_four(v.z, v.w, factor)};
+        else
+          *reinterpret_cast<uint4*>(to) = v;
+      }
+      to += 16 / PASSES * pitch, left -= 16 / PASSES;
+    }
+  };
+  const float2* row_scales = reinterpret_cast<const float2*>(shared->row_scales[warp]) + lane % 4;
+  float2 rows[2] = {row_scales[0], row_scales[4]};
+#pragma unroll
+  for (int token = 0; token < TOKENS; token += 16) {
+    if (token && token >= work.rows) break;
+    u32 pairs[OCTETS][2];
+#pragma unroll
+    for (int t = 0; t < 2; ++t) {
+      const float2 row = rows[t];
+      if (token + 16 < TOKENS) rows[t] = row_scales[token / 2 + 8 + 4 * t];
+#pragma unroll
+      for (int s = 0; s < SLABS; ++s) {
+        float y[4];
+#pragma unroll
+        for (int i = 0; i < 4; ++i) {
+          const float scaled = float(sums[s][token / 2 + 4 * t + i]) * scales[s][i / 2];
+          y[i] = fmaf(scaled, i % 2 ? row.y : row.x, bias[2 * s + i / 2]);
+        }
+        if constexpr (GATED) {
+          pairs[s][t] = narrow_pair<BF16>(gated_silu(y[0], y[2]), gated_silu(y[1], y[3]));
+        } else {
+          pairs[2 * s][t] = narrow_pair<BF16>(y[0], y[1]);
+          pairs[2 * s + 1][t] = narrow_pair<BF16>(y[2], y[3]);
+        }
+      }
+    }
+    if (token) store();
+    __syncwarp();
+#pragma unroll
+    for (int o = 0; o < OCTETS; ++o)
+      store_transposed(address(turned) + o * OCTET_BYTES + lane % 16 * 16, pairs[o][0], pairs[o][1]);
+    __syncwarp();
+#pragma unroll
+    for (int i = 0; i < PASSES; ++i)
+      pieces[i] =
+          *reinterpret_cast<const uint4*>(turned + lane % OCTETS * OCTET_BYTES + (8 * i + lane / OCTETS % 16) * 16);
+  }
+  store();
+  __syncwarp();
+}
