@@ -139,10 +139,10 @@ def test_each_expert_gets_the_moments_of_its_own_tokens():
     loads = [1, 0, 1500, 20, 279]
     ids = torch.repeat_interleave(torch.tensor(loads))[torch.randperm(1800)].view(900, 2).to(DEVICE)
     x, gains, seen = torch.randn(900, 32, device=DEVICE), torch.rand(900, 2, device=DEVICE), []
-    for batch in routed.batches(x, ids, gains, 5, 2):
+    for batch in routed.batches(ids, gains, 5, 2):
         moments = Moments(len(batch.experts), 32, DEVICE)
-        for tile in batch.tiles():
-            moments.add(*tile)
+        for tile in batch.tiles(x):
+            moments.add(tile.rows, tile.gains)
         for place, expert in enumerate(batch.experts.tolist()):
             rows = x[(ids == expert).nonzero()[:, 0]] * gains[ids == expert][:, None]
             torch.testing.assert_close(moments.second[place], rows.T @ rows, rtol=1e-4, atol=1e-3)

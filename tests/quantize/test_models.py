@@ -9,6 +9,7 @@ from safetensors.torch import save_file
 from transformers import AutoTokenizer
 
 from eval.decompress import float_tensors
+from eval.quantizer.nvfp4_nearest import round_to_nearest
 from tests.support.engine import engine, prompt_logprobs
 from tests.support.models import load_reference, reference_logprobs
 from tests.support.plugin import distance, layer_context, w4a8_engine
@@ -24,6 +25,7 @@ from tests.support.quantizer import (
 from vllm_w4a8.checkpoints.unquantized import round_trip
 from vllm_w4a8.quantize.architectures import ARCHITECTURES
 from vllm_w4a8.quantize.model import Model
+from vllm_w4a8.quantize.output import Workspace
 from vllm_w4a8.quantize.source import Source
 from vllm_w4a8.quantize.static_inputs import smooth_norm
 from vllm_w4a8.report import report
@@ -88,6 +90,33 @@ def test_it_beats_rounding_to_nearest(tmp_path, architecture):
     assert 0 < distance(logprobs(ours), expected) < 0.85 * nearest
 
 
+@pytest.mark.parametrize("architecture", ["granitemoe", "deepseek_v3", "qwen3_5_moe_text"])
+@torch.no_grad()
+def test_later_layers_calibrate_on_what_the_checkpoint_computes(tmp_path, monkeypatch, architecture):
+    source, states = write_source(tmp_path, architecture), []
+    monkeypatch.setattr(
+        Workspace, "save_state", lambda self, hidden, layers: states.append(hidden.cpu().float())
+    )
+    run(source, tmp_path / "out", layers="all")
+    windows = torch.tensor(text_tokens(960)).view(10, 96)
+    for hidden, model in zip(
+        states[-1], (float_model(tmp_path / "out"), load_reference(source)), strict=True
+    ):
+        assert distance(model.model.norm(hidden), model.model(windows).last_hidden_state) < 0.015
+
+
+def test_correcting_for_earlier_errors_helps_on_other_text(tmp_path, monkeypatch):
+    source = write_source(tmp_path, "mixtral", num_experts_per_tok=4)
+    run(source, tmp_path / "corrected", layers="all")
+    monkeypatch.setattr("vllm_w4a8.quantize.experts._CORRECTION", 0)
+    run(source, tmp_path / "plain", layers="all")
+    expected = logprobs(load_reference(source))
+    corrected, plain = (
+        distance(logprobs(float_model(tmp_path / n)), expected) for n in ("corrected", "plain")
+    )
+    assert corrected < 0.97 * plain
+
+
 @pytest.mark.parametrize(
     "architecture, settings",
     [
@@ -133,8 +162,6 @@ def test_static_fp8_only_adds_scales(tmp_path):
 
 
 def test_nvfp4_decompresses_and_beats_rounding_to_nearest(tmp_path):
-    from eval.quantizer.nvfp4_nearest import round_to_nearest
-
     source, out = write_source(tmp_path, "qwen3_moe"), tmp_path / "out"
     run(source, out, weights="nvfp4")
     tensors, expert = tensors_of(out), "model.layers.1.mlp.experts.3"
@@ -148,8 +175,8 @@ def test_nvfp4_decompresses_and_beats_rounding_to_nearest(tmp_path):
     assert 0 < ours < 0.85 * nearest
 
 
-@pytest.mark.parametrize("weights, method", [("int4", "WNA16"), ("nvfp4", "Nvfp4")])
-def test_stock_vllm_reads_the_config(tmp_path, weights, method):
+@pytest.mark.parametrize("weights, form", [("int4", "pack-quantized"), ("nvfp4", "nvfp4-pack-quantized")])
+def test_stock_vllm_reads_the_config(tmp_path, weights, form):
     from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors import (
         CompressedTensorsConfig,
     )
@@ -161,7 +188,7 @@ def test_stock_vllm_reads_the_config(tmp_path, weights, method):
     layer, prefix = torch.nn.Linear(1, 1), "model.layers.1."
     scheme = config.get_scheme_dict(layer, prefix + "block_sparse_moe.experts.0.w3")
     assert scheme["weights"].num_bits == 4 and scheme["input_activations"] is None
-    assert scheme["format"] == {"WNA16": "pack-quantized", "Nvfp4": "nvfp4-pack-quantized"}[method]
+    assert scheme["format"] == form
     for name in "self_attn.q_proj", "block_sparse_moe.gate":
         assert config.get_scheme_dict(layer, prefix + name) is None
 
@@ -221,6 +248,8 @@ def test_experts_with_few_tokens_or_none_are_counted(tmp_path, static):
 
 def test_a_partial_last_group(tmp_path):
     source = write_source(tmp_path, "llama", intermediate_size=160, dtype=torch.float16)
-    run(source, tmp_path / "out")
+    assert run(source, tmp_path / "whole")["settings"]["group_size"] == 32
+    with pytest.warns(UserWarning, match="groups of 128 do not divide"):
+        run(source, tmp_path / "out", group_size=128)
     with w4a8_engine(tmp_path / "out") as llm:
         assert distance(prompt_logprobs(llm, PROMPT), logprobs(load_reference(source))) < 0.1

@@ -8,7 +8,7 @@ from .settings import CHOICES, Settings
 
 _HELP = {
     "weights": "the 4-bit type; nvfp4 is for stock vLLM (default: %(default)s)",
-    "group_size": "INT4 weights that share a scale (default: 128)",
+    "group_size": "INT4 weights that share a scale (default: the largest that divides every row)",
     "layers": "bulk: routed experts, or a dense model's MLPs; all: also attention, shared experts and "
     "other MLPs (default: %(default)s)",
     "static_inputs": "calibrate per-tensor input scales of this type (default: per token, as it is served)",
@@ -50,5 +50,6 @@ def run(arguments: argparse.Namespace) -> None:
         overwrite=arguments.overwrite,
     )
     worst = max(report["modules"], key=lambda module: module["error"])
-    print(f"Wrote {arguments.out}. Largest relative squared error: {worst['error']:.4f}, in {worst['name']}.")
+    print(f"Wrote {arguments.out}: {settings.weights} in groups of {report['settings']['group_size']}")
+    print(f"largest relative squared error: {worst['error']:.4f}, in {worst['name']}")
     print(", ".join(f"{name.replace('_', ' ')}: {count}" for name, count in report["totals"].items()))

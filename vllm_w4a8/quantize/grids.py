@@ -105,8 +105,6 @@ class NvFp4:
         return size.div_(gap).add_(0.5).floor_().mul_(gap).copysign_(x)
 
     def search(self, weight: Tensor, importance: Tensor) -> Scales:
-        if weight.shape[-1] % self.group_size:
-            raise ValueError(f"NVFP4 needs a multiple of 16 input channels, not {weight.shape[-1]}")
         groups = _grouped(weight, self.group_size)
         extremes = groups.abs().amax(-1)
         divisors = (6 * LARGEST[FP8] / extremes.amax((1, 2)).clamp(min=1e-20))[:, None, None]

@@ -103,12 +103,12 @@ class Layer:
     def __init__(self, module: nn.Module, hidden: Tensor, arguments: dict[int, dict[str, Any]]) -> None:
         self.module, self.hidden, self._arguments = module, hidden, arguments
 
-    def inputs_of(self, name: str) -> Iterator[tuple[Tensor, ...]]:
-        """A submodule's arguments in each forward pass. The layer runs only as far as that submodule."""
-        seen: list[tuple[Tensor, ...]] = []
+    def inputs_of(self, name: str) -> Iterator[Tensor]:
+        """A linear's input [T, K] in each forward pass. The layer runs only as far as that linear."""
+        seen: list[Tensor] = []
 
         def stop(module: nn.Module, arguments: tuple[Tensor, ...]) -> None:
-            seen.append(arguments)
+            seen.append(arguments[0].flatten(0, -2))
             raise _Reached
 
         with self.module.get_submodule(name).register_forward_pre_hook(stop):
@@ -117,10 +117,32 @@ class Layer:
                     self.module(x, **self._arguments[len(x)])
                 yield seen.pop()
 
-    def advance(self) -> None:
-        """Replace the tokens by the layer's output."""
-        for x in _passes(self.hidden, self.hidden.device):
+    def advance(self, hidden: Tensor | None = None) -> None:
+        """Replace the tokens, or others of the same shape, by the layer's output."""
+        for x in _passes(self.hidden if hidden is None else hidden, self.hidden.device):
             x.copy_(self.module(x, **self._arguments[len(x)]))
+
+    def advance_without(self, name: str) -> tuple[Tensor, Tensor, Tensor]:
+        """Advance with the routed experts left out. Returns their inputs [T, K], ids and gains [T, top_k].
+
+        The layer's true output is then the tokens plus each chosen expert's output times its gain.
+        """
+        experts, absent = self.module.get_submodule(name), _AbsentExperts()
+        self.module.set_submodule(name, absent)
+        self.advance()
+        self.module.set_submodule(name, experts)
+        x, ids, weights = (torch.cat(parts) for parts in zip(*absent.calls, strict=True))
+        return x, ids, weights.float() * getattr(self.module, "residual_multiplier", 1.0)
+
+
+class _AbsentExperts(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.calls: list[tuple[Tensor, Tensor, Tensor]] = []
+
+    def forward(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+        self.calls.append((x, ids, weights))
+        return torch.zeros_like(x)
 
 
 class _Reached(Exception):

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-_DAMPING = 0.01
-_PRIOR_TOKENS = 1.0  # for each input channel
+_DAMPING = 0.1  # of the mean diagonal
+_PRIOR_TOKENS = 2.0  # for each input channel
 _SCORED_ROWS = 64
 
 
@@ -28,24 +28,40 @@ class Moments:
         self._mass[:count] += gains.square().sum(1)
         self._mass_squared[:count] += gains.pow(4).sum(1)
 
+    def _tokens(self) -> Tensor:
+        """Kish's effective sample size."""
+        return self._mass.square() / self._mass_squared.clamp(min=1e-30)
+
     def hessian(self, pooled: "Moments | None" = None) -> Tensor:
         """The estimate to solve with: the fewer tokens a matrix saw, the more it leans on a prior.
 
-        The prior is the whole layer's `pooled` moments, or without them, uncorrelated inputs.
+        The prior is its own inputs without their correlations, averaged with the layer's `pooled` moments.
         """
-        tokens = self._mass.square() / self._mass_squared.clamp(min=1e-30)  # Kish's effective sample size
         prior_tokens = _PRIOR_TOKENS * self.second.shape[-1]
-        share = (prior_tokens / (tokens + prior_tokens))[:, None, None]
+        share = (prior_tokens / (self._tokens() + prior_tokens))[:, None, None]
         hessian = _unit_diagonal(self.second)
         diagonal = hessian.diagonal(dim1=1, dim2=2)
-        if pooled is None:
-            kept = diagonal.clone()
-            hessian.mul_(1 - share)
-            diagonal.copy_(kept)
-        else:
-            hessian.lerp_(_unit_diagonal(pooled.second), share)
-        diagonal += _DAMPING
+        uncorrelated = diagonal * share[:, 0]
+        hessian.mul_(1 - share)
+        if pooled is not None:
+            hessian.addcmul_(_unit_diagonal(pooled.second), share / 2)
+            uncorrelated /= 2
+        diagonal += uncorrelated + _DAMPING
         return hessian
+
+    def fit(self, cross: Tensor) -> Tensor:
+        """Weights [E, N, K] that predict targets from the inputs, given their summed products [E, K, N].
+
+        It is a ridge regression, stiffer for fewer tokens, and zero if the moments do not factorize.
+        """
+        size = self.second.diagonal(dim1=1, dim2=2).mean(1).clamp(min=1e-30)[:, None, None]
+        system = self.second / size
+        ridge = _DAMPING + self.second.shape[-1] / self._tokens().clamp(min=1)
+        system.diagonal(dim1=1, dim2=2).add_(ridge[:, None])
+        lower, info = torch.linalg.cholesky_ex(system)
+        half = torch.linalg.solve_triangular(lower, cross / size, upper=False)
+        weights = torch.linalg.solve_triangular(lower.mT, half, upper=True).mT
+        return weights.masked_fill((info != 0)[:, None, None], 0)
 
     def energy(self, weight: Tensor, minus: Tensor | None = None) -> Tensor:
         """[E]: the summed squared output of `weight - minus` [E, N, K], for evenly spaced rows of it."""

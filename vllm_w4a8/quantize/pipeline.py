@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+import warnings
 from collections import defaultdict
 from contextlib import nullcontext
 from dataclasses import asdict
@@ -17,17 +18,18 @@ from transformers import AutoTokenizer
 from .. import __version__, cpu
 from .calibration import read_windows
 from .description import quantization_config
+from .experts import quantize_experts
 from .grids import Grid, Int4, NvFp4
+from .linears import quantize_linears
 from .model import Model
 from .moments import peaks_of
 from .output import check_target, workspace
 from .plan import Step, plan
-from .projections import Result, quantize_experts, quantize_linears
-from .settings import Settings
+from .results import Result
+from .settings import CHOICES, Settings
 from .source import Source
 from .static_inputs import smooth_norm
 
-_GROUP_SIZE = 128
 _TOTALS = ("experts_without_tokens", "thin_experts", "failed_factorizations")
 
 
@@ -45,9 +47,8 @@ def run(
     check_target(target, source, overwrite)
     model = Model(source, place)
     windows = _windows(model, calibration, settings)
-    size = settings.group_size or _GROUP_SIZE
-    grid: Grid = NvFp4() if settings.weights == "nvfp4" else Int4(size, model.stored_dtype)
     steps = plan(model.skeletons, settings.layers == "all")
+    grid = _choose_grid(model, steps, settings)
     config = quantization_config(model, steps, grid, settings.static_inputs)
     copied = _outside_layers(model)
     shards = len(steps) + len(copied)
@@ -62,7 +63,8 @@ def run(
     current = torch.cuda.device(place) if place.type == "cuda" else nullcontext()  # Triton launches there
 
     with current, workspace(target, identity, overwrite) as work:
-        hidden = model.embed(windows)
+        streams = 2 if any(step.routed for layer in steps for step in layer) else 1
+        hidden = model.embed(windows).repeat(streams, 1, 1, 1)
         done = work.restore(hidden)
         left = range(len(done), len(steps))
         label = "Resuming" if done else "Quantizing"
@@ -84,27 +86,28 @@ def run(
 def _quantize_layer(
     model: Model, index: int, hidden: Tensor, steps: list[Step], grid: Grid, static: str | None
 ) -> Result:
-    """The layer's whole shard. `hidden` becomes the rounded layer's output, which the next calibrates on."""
-    layer, prefix, architecture = model.load(index, hidden), model.prefix(index), model.architecture
+    """The layer's whole shard. `hidden` advances: [0] in the rounded model, [1] in the original MoE."""
+    layer, prefix, architecture = model.load(index, hidden[0]), model.prefix(index), model.architecture
+    for unquantized in hidden[1:]:
+        layer.advance(unquantized)
     total, smoothed, replaced = Result(), [], set()
     for step in steps:
         if static == "int8" and step.norm and f"{step.norm}.weight" not in smoothed:
-            peaks = torch.stack(
-                [peaks_of(x.flatten(0, -2)) for x, *_ in layer.inputs_of(step.names[0])]
-            ).amax(0)
+            peaks = torch.stack([peaks_of(x) for x in layer.inputs_of(step.names[0])]).amax(0)
             smoothed += smooth_norm(
                 layer.module, step.norm, peaks, architecture.norm_offset, model.stored_dtype
             )
         stored = [prefix + architecture.stored(name) for name in step.names]
         if step.routed:
-            result = quantize_experts(layer, step, stored[0], architecture.projections, grid, static)
+            quantize_experts(
+                layer, step.names[0], hidden[1], stored[0], architecture.projections, grid, static, total
+            )
         else:
-            result = quantize_linears(layer, step, stored, grid, static)
-        total.tensors |= result.tensors
-        total.modules += result.modules
+            quantize_linears(layer, step, stored, grid, static, total)
         for leaf in ("gate_up_proj", "down_proj") if step.routed else ("weight",):
             replaced |= {key for name in step.names for key in model.keys(index, f"{name}.{leaf}")}
-    layer.advance()
+    if not any(step.routed for step in steps):
+        layer.advance()
     if not torch.stack(hidden.aminmax()).isfinite().all():
         raise ValueError(f"layer {index} gives NaN or infinity in {hidden.dtype} on the calibration data")
 
@@ -138,6 +141,30 @@ def _windows(model: Model, calibration: str, settings: Settings) -> Tensor:
     return read_windows(
         calibration, tokenizer, settings.samples, settings.length, settings.columns, settings.split
     )
+
+
+def _choose_grid(model: Model, steps: list[list[Step]], settings: Settings) -> Grid:
+    """By default, INT4 in the largest groups that divide every row."""
+    widths = {
+        parameter.shape[-1]
+        for skeleton, layer in zip(model.skeletons, steps, strict=True)
+        for step in layer
+        for parameter in skeleton.get_submodule(step.names[0]).parameters()
+        if parameter.ndim > 1
+    }
+    if settings.weights == "nvfp4":
+        if uneven := sorted(width for width in widths if width % NvFp4.group_size):
+            raise ValueError(f"NVFP4 needs a multiple of 16 input channels, and this model has {uneven[0]}")
+        return NvFp4()
+    whole = [size for size in CHOICES["group_size"] if not any(width % size for width in widths)]
+    size = settings.group_size or max(whole or CHOICES["group_size"])
+    if size not in whole:
+        warnings.warn(
+            f"groups of {size} do not divide rows of {sorted(widths)}. This plugin serves the partial "
+            "last group, but compressed-tensors does not decompress it.",
+            stacklevel=1,
+        )
+    return Int4(size, model.stored_dtype)
 
 
 def _choose_device(name: str | None) -> torch.device:

@@ -26,7 +26,7 @@ class Step:
 
 
 def plan(layers: list[nn.Module], everything: bool) -> list[list[Step]]:
-    """For each layer, its steps. Each comes after those that make its input."""
+    """For each layer, its steps. Each comes after those that make its input, and routed experts come last."""
     steps = [_all_steps(layer) for layer in layers]
     if everything:
         return steps
@@ -46,4 +46,4 @@ def _all_steps(layer: nn.Module) -> list[Step]:
             ]
             if names:
                 steps.append(Step(tuple(names), norm))
-    return steps
+    return sorted(steps, key=lambda step: step.routed)

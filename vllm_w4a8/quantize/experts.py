@@ -1,0 +1,141 @@
+"""Calibrates and rounds a layer's routed experts, many at a time.
+
+Gate and up are one matrix. Down is calibrated on what the rounded gate and up make. Before it is rounded,
+it is moved to cancel part of the gap between the layer's output and the unquantized model's, so it also
+corrects for earlier layers.
+"""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..kernels.weights import ceil_div
+from . import gptq
+from .grids import Grid
+from .model import Layer
+from .moments import Moments, peaks_of
+from .results import Result, tally
+from .routed import Batch, Tile, batches
+from .static_inputs import input_scales, smoothing
+
+_CPU_BYTES = 2**29  # for the experts that are solved at once; a GPU gives a quarter of its memory
+# Each of a token's experts fits the whole gap on its own, and takes this much of its fit, over top_k.
+# Below 2, they cannot widen the gap even if they all find the same fit.
+_CORRECTION, _MOST_CORRECTION = 1.6, 0.5
+_LARGEST_GAP = 3.0  # times the median token's; attention sinks would otherwise decide the fit
+
+
+def quantize_experts(
+    layer: Layer,
+    name: str,
+    wanted: Tensor,
+    stored: str,
+    leaves: tuple[str, str, str],
+    grid: Grid,
+    static: str | None,
+    result: Result,
+) -> None:
+    """Round the experts `name`, and take the layer's tokens to its output, which should be near `wanted`.
+
+    The checkpoint calls an expert's gate, up and down `stored.EXPERT.LEAF`.
+    """
+    experts: Any = layer.module.get_submodule(name)
+    count, hidden, width = experts.down_proj.shape
+    x, ids, gains = layer.advance_without(name)
+    groups = batches(ids, gains, count, _batch_size(count, hidden, width, x.device))
+    output = layer.hidden.view(-1, hidden)
+
+    def names(members: Iterable[int], part: int) -> list[str]:
+        return [f"{stored}.{expert}.{leaves[part]}" for expert in members]
+
+    pooled = Moments(1, hidden, x.device)
+    for rows in x.split(2**14):
+        pooled.add(rows.float()[None])
+    gap = wanted.view(-1, hidden).to(torch.float32, copy=True).sub_(output)
+    tallies, intermediates = [], []
+    for batch in groups:
+        if static == "int8":
+            _smooth(experts, batch, x)
+        weight, moments = experts.gate_up_proj[batch.experts], _moments(batch, batch.tiles(x), hidden)
+        solution = gptq.solve(weight, moments.hessian(pooled), grid)
+        result.store(names(batch.members, 0), solution, grid, slice(width))
+        result.store(names(batch.members, 1), solution, grid, slice(width, None))
+        tallies.append(tally(moments, weight, solution))
+        intermediates.append(list(_intermediates(experts, batch.tiles(x), solution.weight)))
+        del moments, solution
+        _add_outputs(gap, intermediates[-1], -experts.down_proj[batch.experts].float())
+    loads = [load for batch in groups for load in batch.counts]
+    thin = sum(0 < load < hidden for load in loads)
+    routing = {"fewest_tokens": min(loads), "experts_without_tokens": loads.count(0), "thin_experts": thin}
+    result.report(f"{stored}.gate_up", tallies, **routing)
+
+    sizes = gap.norm(dim=1, keepdim=True).clamp(min=1e-30)
+    gap *= (_LARGEST_GAP * sizes.median() / sizes).clamp(max=1) * min(
+        _MOST_CORRECTION, _CORRECTION / ids.shape[1]
+    )
+    tallies, total, peaks = [], output.float(), gap.new_zeros(count)
+    for batch, tiles in zip(groups, intermediates, strict=True):
+        moments, cross = _moments(batch, tiles, width), gap.new_zeros(len(batch.members), width, hidden)
+        for tile in tiles:
+            cross[: len(tile.rows)].baddbmm_(tile.weighted().mT, gap[tile.tokens])
+        weight = experts.down_proj[batch.experts] + moments.fit(cross)
+        solution = gptq.solve(weight, moments.hessian(), grid)
+        result.store(names(batch.members, 2), solution, grid)
+        tallies.append(tally(moments, weight, solution))
+        peaks[batch.experts] = moments.peaks.amax(1)
+        _add_outputs(total, tiles, solution.weight)
+        del moments, solution
+    output.copy_(total)
+    result.report(f"{stored}.down", tallies)
+
+    if static:
+        shared = input_scales(pooled.peaks.amax(1), static).expand(count, 1)
+        for part, scales in enumerate((shared, shared, input_scales(peaks, static))):
+            result.add(names(range(count), part), "input_scale", scales)
+
+
+def _moments(batch: Batch, tiles: Iterable[Tile], columns: int) -> Moments:
+    """A token's error reaches the layer's output times its router weight, so it counts as that squared."""
+    moments = Moments(len(batch.members), columns, batch.experts.device)
+    for tile in tiles:
+        moments.add(tile.rows.float(), tile.gains)
+    return moments
+
+
+def _intermediates(experts: Any, tiles: Iterable[Tile], gate_up: Tensor) -> Iterator[Tile]:
+    for tile in tiles:
+        gate, up = (tile.rows.float() @ gate_up[: len(tile.rows)].mT).chunk(2, -1)
+        yield replace(tile, rows=(experts.act_fn(gate) * up).to(tile.rows.dtype))
+
+
+def _add_outputs(total: Tensor, tiles: list[Tile], down: Tensor) -> None:
+    for tile in tiles:
+        tokens, terms = tile.tokens.flatten(), (tile.weighted() @ down[: len(tile.rows)].mT).flatten(0, 1)
+        if total.is_cpu:  # each device has one way to do this in a repeatable order
+            total.index_add_(0, tokens, terms)
+        else:
+            total.index_put_((tokens,), terms, accumulate=True)
+
+
+def _smooth(experts: Any, batch: Batch, x: Tensor) -> None:
+    """Even out each expert's intermediate channels, between its up rows and its down columns."""
+    gate_up = experts.gate_up_proj[batch.experts].float()
+    width = gate_up.shape[1] // 2
+    peaks = gate_up.new_zeros(len(gate_up), width)
+    for tile in _intermediates(experts, batch.tiles(x), gate_up):
+        peaks[: len(tile.rows)] = peaks[: len(tile.rows)].maximum(peaks_of(tile.rows))
+    divisors = smoothing(peaks).to(x.dtype)
+    experts.gate_up_proj[batch.experts, width:] /= divisors[:, :, None]
+    experts.down_proj[batch.experts] *= divisors[:, None]
+
+
+def _batch_size(experts: int, hidden: int, width: int, device: torch.device) -> int:
+    """It depends on the card and not on what is free, so that a resumed run does the same sums."""
+    budget = (
+        _CPU_BYTES if device.type == "cpu" else torch.cuda.get_device_properties(device).total_memory // 4
+    )
+    each = 4 * (5 * max(hidden, width) ** 2 + 14 * hidden * width)
+    return ceil_div(experts, ceil_div(experts, max(1, budget // each)))
