@@ -1,47 +1,28 @@
 """How far quantization moves a model's next-token distributions: the KL divergence from float32.
 
-    python eval/kl.py MODEL TEXT_FILE_OR_DATASET [--tokens N] [--variants NAME ...] [--output FILE]
+    python -m eval.kl MODEL TEXT_FILE_OR_DATASET [--tokens N] [--variants NAME ...] [--output FILE]
 
 transformers computes the float32 distributions. Every variant runs in vLLM's engine, at the checkpoint's
 own 16-bit type, and is compared over the whole vocabulary. See docs/accuracy.md.
 """
 
 import argparse
-import gc
+import hashlib
 import json
-import os
 import statistics
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, field
+import tempfile
 from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
+
+from .variants import HELP, ON_LOAD, engine, parse_variants, prepare_process
 
 if TYPE_CHECKING:
     from vllm import LLM
-
-
-@dataclass(frozen=True)
-class Variant:
-    """The plugin's options, or None for stock vLLM. `weights_only` keeps activations at 16 bits."""
-
-    options: dict[str, Any] | None = field(default_factory=dict)
-    weights_only: bool = False
-
-
-VARIANTS = {
-    "int8": Variant(),
-    "weights-only": Variant(weights_only=True),
-    "fp8": Variant({"activations": "fp8"}),
-    "int8-attention4": Variant({"attention_bits": 4}),
-    "fp8-attention4": Variant({"activations": "fp8", "attention_bits": 4}),
-    "unquantized": Variant(None),
-}
 
 
 def read_text(source: str, split: str) -> str:
@@ -70,12 +51,21 @@ def cut_windows(tokens: list[int], scored: int, window: int) -> list[list[int]]:
 
 
 @torch.no_grad()
-def float32_logprobs(model: str, windows: list[list[int]]) -> list[Tensor]:
-    """For each window, `[tokens - 1, vocab]`: row `i` is the distribution of token `i + 1`."""
+def float32_logprobs(model: str, windows: list[list[int]], folder: Path) -> list[Path]:
+    """For each window, a file of `[tokens - 1, vocab]`: row `i` is the distribution of token `i + 1`.
+
+    Files that an earlier run left in `folder`, for the same model name and tokens, are used again.
+    """
     from transformers import AutoModelForCausalLM
 
-    network = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32).eval()
-    return [network(torch.tensor([window[:-1]])).logits[0].log_softmax(-1) for window in windows]
+    folder.mkdir(parents=True, exist_ok=True)
+    paths = [folder / f"{hashlib.sha256(repr((model, w)).encode()).hexdigest()}.npy" for w in windows]
+    if missing := {path: window for path, window in zip(paths, windows, strict=True) if not path.exists()}:
+        network = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32).eval()
+        for path, window in missing.items():
+            np.save(folder / "writing.npy", network(torch.tensor([window[:-1]])).logits[0].log_softmax(-1))
+            (folder / "writing.npy").replace(path)
+    return paths
 
 
 def engine_logprobs(llm: "LLM", window: list[int]) -> Tensor:
@@ -89,122 +79,108 @@ def engine_logprobs(llm: "LLM", window: list[int]) -> Tensor:
     return torch.from_numpy(output.prompt_token_id_logprobs)
 
 
-@torch.no_grad()
-def round_weights(model: nn.Module, options: dict[str, Any]) -> None:
-    """Give an unquantized vLLM model the weights that the plugin would round it to."""
-    from vllm.model_executor.layers.fused_moe import RoutedExperts
-    from vllm.model_executor.layers.linear import LinearBase
-
-    from vllm_w4a8.checkpoints.scheme import Kind, Site
-    from vllm_w4a8.checkpoints.unquantized import UnquantizedReader
-    from vllm_w4a8.options import Options
-    from vllm_w4a8.sites import kind_of
-
-    layers = {n: layer for n, layer in model.named_modules() if isinstance(layer, LinearBase | RoutedExperts)}
-    is_moe = any(isinstance(layer, RoutedExperts) for layer in layers.values())
-    for name, layer in layers.items():
-        site = Site(name, kind_of(layer, name), (name,), is_moe)
-        scheme = None if site.kind is Kind.ROUTER else UnquantizedReader().scheme(site, Options(**options))
-        if scheme is not None:
-            for weight in (
-                (*layer.w13_weight, *layer.w2_weight) if site.kind is Kind.EXPERTS else (layer.weight,)
-            ):
-                weight.copy_(scheme.quantize(weight).dequantize())
-
-
-@contextmanager
-def engine(model: str, variant: Variant, length: int) -> Iterator["LLM"]:
-    """The engine for one variant, shut down afterwards so that the next can start."""
-    from vllm import LLM
-    from vllm.distributed import cleanup_dist_env_and_memory
-
-    settings: dict[str, Any] = {}
-    if variant.options is not None and not variant.weights_only:
-        settings = {"quantization": "w4a8_moe", "additional_config": {"w4a8_moe": variant.options}}
-    llm = LLM(
-        model,
-        max_model_len=length + 1,
-        max_num_seqs=1,
-        max_logprobs=-1,
-        kv_cache_memory_bytes=2**30,
-        gpu_memory_utilization=0.1,  # the share that must be free at start-up
-        enable_prefix_caching=False,
-        enforce_eager=True,
-        use_tqdm_on_load=False,
-        **settings,
-    )
-    try:
-        if variant.weights_only:
-            llm.apply_model(lambda network: round_weights(network, variant.options))
-        yield llm
-    finally:
-        llm.llm_engine.engine_core.shutdown()
-        cleanup_dist_env_and_memory()
-
-
 def compare(expected: Tensor, actual: Tensor) -> tuple[float, float]:
     """KL(expected || actual) in nats, and the share of equal top tokens, over rows of log-probabilities."""
     kl = (expected.exp() * (expected - actual)).sum(-1).mean()
     return kl.item(), (expected.argmax(-1) == actual.argmax(-1)).float().mean().item()
 
 
-def score(model: str, variant: Variant, windows: list[list[int]], expected: list[Tensor]) -> dict[str, Any]:
+def standard_error(values: list[float]) -> float:
+    return statistics.stdev(values) / len(values) ** 0.5
+
+
+def score(llm: "LLM", windows: list[list[int]], expected: list[Path]) -> dict[str, Any]:
     """One variant's figures. The error is over windows, because neighbouring tokens are not independent."""
-    with engine(model, variant, len(windows[0])) as llm:
-        rows = [compare(table, engine_logprobs(llm, w)) for w, table in zip(windows, expected, strict=True)]
-    kls, agreements = zip(*rows, strict=True)
+    kls, agreements = [], []
+    for window, path in zip(windows, expected, strict=True):
+        kl, agreement = compare(torch.from_numpy(np.load(path)), engine_logprobs(llm, window))
+        kls.append(kl)
+        agreements.append(agreement)
     return {
         "kl": round(statistics.mean(kls), 5),
-        "kl_standard_error": round(statistics.stdev(kls) / len(kls) ** 0.5, 5),
+        "kl_standard_error": round(standard_error(kls), 5),
         "top1_agreement": round(statistics.mean(agreements), 5),
+        "top1_standard_error": round(standard_error(agreements), 5),
         "kl_by_window": [round(kl, 5) for kl in kls],
     }
 
 
-def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+def describe(name: str, rows: dict[str, dict[str, Any]]) -> str:
+    """A variant's line. If its weights were scored alone, the paired difference is the activations' cost."""
+    row, (checkpoint, colon, mode) = rows[name], name.rpartition(":")
+    text = f"{name:24} KL {row['kl']:.4f} ± {row['kl_standard_error']:.4f}"
+    text += f"   same top token {row['top1_agreement']:.1%} ± {row['top1_standard_error']:.1%}"
+    if mode in ("int8", "fp8", "static") and (weights := rows.get(f"{checkpoint}{colon}weights-only")):
+        extra = [a - b for a, b in zip(row["kl_by_window"], weights["kl_by_window"], strict=True)]
+        text += f"   weights {weights['kl']:.4f}, activations {statistics.mean(extra):+.4f}"
+        text += f" ± {standard_error(extra):.4f}"
+    return text
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", help="an unquantized checkpoint: a folder or a hub name")
     parser.add_argument("text", help="a text file, or a hub data set as NAME or NAME:CONFIG")
     parser.add_argument("--split", default="test", help="of a data set (default: %(default)s)")
     parser.add_argument("--tokens", type=int, default=8000, help="to score (default: %(default)s)")
     parser.add_argument("--window", type=int, default=500, help="tokens in a prompt (default: %(default)s)")
-    parser.add_argument("--variants", nargs="+", choices=VARIANTS, default=list(VARIANTS))
+    parser.add_argument("--variants", nargs="+", default=list(ON_LOAD), metavar="NAME", help=HELP)
+    parser.add_argument("--cache", type=Path, help="a folder that keeps the float32 distributions")
     parser.add_argument("--output", type=Path, help="a JSON file, rewritten after each variant")
-    return parser.parse_args(argv)
 
 
-def main(argv: list[str] | None = None) -> None:
-    arguments = parse_arguments(argv)
-    text = read_text(arguments.text, arguments.split)
-    os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # `round_weights` runs in this process
-    os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
+def prepare(
+    arguments: argparse.Namespace, scratch: str
+) -> tuple[dict[str, Any], list[list[int]], list[Path]]:
+    """The result with no variant in it yet, the windows, and their float32 distributions."""
+    text, device = read_text(arguments.text, arguments.split), prepare_process()
     from transformers import AutoTokenizer
-    from vllm.platforms import current_platform
 
-    if not current_platform.device_type:
-        raise SystemExit("vLLM found no GPU. Set W4A8_CPU=1 to run on the CPU.")
     tokens = AutoTokenizer.from_pretrained(arguments.model)(text, verbose=False).input_ids
     windows = cut_windows(tokens, arguments.tokens, arguments.window)
-    expected = float32_logprobs(arguments.model, windows)
     result = {
         "model": arguments.model,
         "text": Path(arguments.text).name if Path(arguments.text).is_file() else arguments.text,
         "tokens": arguments.tokens,
         "window": arguments.window,
-        "device": current_platform.get_device_name(),
+        "device": device,
         "versions": {name: version(name) for name in ("vllm-w4a8", "vllm", "torch", "transformers")},
         "variants": {},
     }
-    for name in arguments.variants:
-        gc.collect()  # the model before this one
-        row = result["variants"][name] = score(arguments.model, VARIANTS[name], windows, expected)
-        print(
-            f"{name:16} KL {row['kl']:.4f} ± {row['kl_standard_error']:.4f}   "
-            f"same top token {row['top1_agreement']:.1%}",
-            flush=True,
+    return result, windows, float32_logprobs(arguments.model, windows, arguments.cache or Path(scratch))
+
+
+def save(result: dict[str, Any], output: Path | None) -> None:
+    if output:
+        output.write_text(json.dumps(result, indent=1) + "\n")
+
+
+def main(argv: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    add_arguments(parser)
+    arguments = parser.parse_args(argv)
+    variants = parse_variants(arguments.variants)
+
+    def start(path: str, **settings: Any) -> "LLM":
+        from vllm import LLM
+
+        return LLM(
+            path,
+            max_model_len=arguments.window + 2,
+            max_num_seqs=1,
+            kv_cache_memory_bytes=2**30,
+            gpu_memory_utilization=0.1,  # the share that must be free at start-up
+            enable_prefix_caching=False,
+            **settings,
         )
-        if arguments.output:
-            arguments.output.write_text(json.dumps(result, indent=1) + "\n")
+
+    with tempfile.TemporaryDirectory() as scratch:
+        result, windows, expected = prepare(arguments, scratch)
+        for name, variant in variants.items():
+            with engine(arguments.model, variant, start) as llm:
+                result["variants"][name] = score(llm, windows, expected)
+            del llm
+            print(describe(name, result["variants"]), flush=True)
+            save(result, arguments.output)
 
 
 if __name__ == "__main__":

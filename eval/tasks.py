@@ -1,0 +1,104 @@
+"""lm-eval's tasks on hub data or local files, and error bars for their scores."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+_PAGE = 4000  # characters of a text file that make one document
+_RESAMPLES = 2000
+_FROM_LOSS = {"word_perplexity": np.exp, "byte_perplexity": np.exp, "bits_per_byte": lambda x: x / np.log(2)}
+
+Samples = dict[str, np.ndarray]  # by metric: [documents], or for a perplexity [documents, 2]
+
+
+def load_tasks(specs: list[str], folder: Path) -> tuple[list[str], Any]:
+    """Task names and their manager. `TASK=TEST[,EXAMPLES]` reads local files instead of the hub."""
+    import lm_eval.tasks
+
+    names = []
+    for spec in specs:
+        name, _, files = spec.partition("=")
+        if files:
+            original = next(Path(lm_eval.tasks.__file__).parent.rglob(f"{name}.yaml"), None)
+            if original is None:
+                raise SystemExit(f"lm-eval has no {name}.yaml, so that task cannot read local files")
+            name = f"{name}_local"
+            config = {"include": str(original), "task": name, "tag": []} | _local_data(
+                files.split(","), folder / name
+            )
+            (folder / f"{name}.yaml").write_text(json.dumps(config))
+        names.append(name)
+    from_hub = any("=" not in spec for spec in specs)
+    manager = lm_eval.tasks.TaskManager(include_path=str(folder), include_defaults=from_hub)
+    if unknown := [name for name in names if name not in manager.all_tasks]:
+        raise SystemExit(f"lm-eval has no task {unknown[0]}")
+    return names, manager
+
+
+def _local_data(files: list[str], stem: Path) -> dict[str, Any]:
+    if missing := [file for file in files if not Path(file).is_file()]:
+        raise SystemExit(f"{missing[0]} is not a file")
+    if Path(files[0]).suffix == ".txt":  # the `wikitext` task's rows
+        pages = [""]
+        for line in Path(files[0]).read_text(encoding="utf-8-sig").splitlines(keepends=True):
+            if len(pages[-1]) > _PAGE and line.strip():
+                pages.append("")
+            pages[-1] += line
+        files = [f"{stem}.jsonl"]
+        Path(files[0]).write_text("".join(json.dumps({"page": page}) + "\n" for page in pages))
+    examples = "train" if len(files) > 1 else None
+    return {
+        "dataset_path": "parquet" if files[0].endswith(".parquet") else "json",
+        "dataset_name": None,
+        "dataset_kwargs": {
+            "data_files": dict(zip(("test", "train"), files, strict=False)),
+            "cache_dir": str(stem),
+        },
+        "test_split": "test",
+        "validation_split": None,
+        "training_split": examples,
+        "fewshot_split": examples,
+    }
+
+
+def samples_of(logged: list[dict[str, Any]]) -> Samples:
+    """Each document's scores, for the metrics that are means or perplexities."""
+    columns: dict[str, list[Any]] = {}
+    for sample in sorted(logged, key=lambda sample: sample["doc_id"]):
+        for metric in sample["metrics"]:
+            if metric in _FROM_LOSS or (np.isscalar(sample[metric]) and metric != "perplexity"):
+                columns.setdefault(f"{metric},{sample['filter']}", []).append(sample[metric])
+    return {name: np.array(values, dtype=float) for name, values in columns.items()}
+
+
+def summarize(samples: Samples, baseline: Samples) -> dict[str, dict[str, float]]:
+    """Each metric, and its change from the baseline, with standard errors from a paired bootstrap."""
+    summary = {}
+    for name, values in samples.items():
+        draws = np.random.default_rng(0).integers(len(values), size=(_RESAMPLES + 1, len(values)))
+        draws[0] = np.arange(len(values))
+        ours, theirs = (_aggregate(name, rows[name][draws]) for rows in (samples, baseline))
+        figures = {
+            "value": ours[0],
+            "standard_error": ours[1:].std(),
+            "change": ours[0] - theirs[0],
+            "change_standard_error": (ours - theirs)[1:].std(),
+        }
+        summary[name] = {key: round(float(x), 5) for key, x in figures.items()} | {"documents": len(values)}
+    return summary
+
+
+def _aggregate(name: str, draws: np.ndarray) -> np.ndarray:
+    if transform := _FROM_LOSS.get(name.partition(",")[0]):
+        return transform(-draws[..., 0].sum(1) / draws[..., 1].sum(1))
+    return draws.mean(1)
+
+
+def cut_short(logged: list[dict[str, Any]], tokenizer: Any, limit: int) -> int:
+    """How many generated answers are as long as the limit allows."""
+    answers = {sample["doc_id"]: sample["resps"][0][0] for sample in logged}.values()
+    return sum(
+        isinstance(a, str) and len(tokenizer.encode(a, add_special_tokens=False)) >= limit for a in answers
+    )

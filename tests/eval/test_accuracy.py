@@ -1,0 +1,76 @@
+"""eval/accuracy.py, on a tiny model and local files."""
+
+import json
+
+import numpy as np
+import pytest
+from transformers import AutoTokenizer
+
+from eval import accuracy, tasks
+from eval.variants import parse_variants
+from tests.support.models import words
+from tests.support.quantizer import run, text_tokens, write_source
+
+
+def test_error_bars_are_paired():
+    baseline = np.tile([0.0, 1.0], 200)
+    worse = np.concatenate((np.zeros(8), baseline[8:]))
+    figures = tasks.summarize({"acc,none": worse}, {"acc,none": baseline})["acc,none"]
+    assert (figures["value"], figures["change"], figures["documents"]) == (0.49, -0.01, 400)
+    assert figures["standard_error"] == pytest.approx(0.5 / 20, rel=0.1)
+    assert figures["change_standard_error"] == pytest.approx(0.1 / 20, rel=0.1)
+
+
+def test_perplexity_weighs_documents_by_length():
+    samples = {"word_perplexity,none": np.array([[-10.0, 10], [-90.0, 30]])}
+    assert tasks.summarize(samples, samples)["word_perplexity,none"]["value"] == pytest.approx(np.exp(2.5))
+
+
+def test_one_command_compares_a_checkpoint_with_its_model(tmp_path, capsys):
+    # Every expert is chosen, so that no near tie in routing adds noise.
+    model = write_source(tmp_path, "mixtral", num_experts_per_tok=4, num_hidden_layers=1)
+    AutoTokenizer.from_pretrained(model, eos_token="w500").save_pretrained(model)  # lm-eval needs one
+    run(model, out := tmp_path / "gptq", static_inputs="fp8")
+    assert list(parse_variants([str(out)])) == ["gptq:weights-only", "gptq:int8", "gptq:fp8", "gptq:static"]
+    for name, message in (
+        (f"{out}:int4", "not as int4"),
+        ("int3", "not a variant"),
+        (model, "not a compressed"),
+    ):
+        with pytest.raises(SystemExit, match=message):
+            parse_variants([str(name)])
+
+    text, questions, output = tmp_path / "test.txt", tmp_path / "questions.jsonl", tmp_path / "result.json"
+    text.write_text("\n".join(words(text_tokens(100, seed)) for seed in range(1, 15)))
+    questions.write_text(
+        "".join(json.dumps({"question": f"w{n}", "answer": f"#### {n}"}) + "\n" for n in range(8))
+    )
+    accuracy.main(
+        [
+            *map(str, (model, text, "--output", output, "--variants", "unquantized")),
+            *(f"{out}:{mode}" for mode in ("weights-only", "fp8", "static")),
+            *("--tasks", f"wikitext={text}", f"gsm8k={questions},{questions}"),
+            *(
+                "--tokens=200",
+                "--window=100",
+                "--max-length=256",
+                "--answer-tokens=2",
+                "--limit=3",
+                "--gpu-memory=0.1",
+            ),
+        ]
+    )
+    plain, weights, dynamic, static = json.loads(output.read_text())["variants"].values()
+    assert (
+        0 < 2 * plain["kl"] < weights["kl"] < min(dynamic["kl"], static["kl"])
+        and dynamic["kl"] != static["kl"]
+    )
+    before, after = (
+        row["tasks"]["wikitext_local"]["metrics"]["bits_per_byte,none"] for row in (plain, static)
+    )
+    assert (
+        before["change"] == 0 != after["change"] == pytest.approx(after["value"] - before["value"], abs=2e-5)
+    )
+    answers = static["tasks"]["gsm8k_local"]
+    assert answers["metrics"]["exact_match,strict_match"]["documents"] == answers["cut_short"] == 3
+    assert f"weights {weights['kl']:.4f}, activations +" in capsys.readouterr().out
