@@ -24,6 +24,11 @@ class Backend:
     def stored_bits(self) -> float:
         return INT4_BITS if self.weight_bits == 4 else self.weight_bits
 
+    @property
+    def wants_minus_eight(self) -> bool:
+        """Humming recodes weights that lack -8, which is faster with FP8 and slower with 16-bit inputs."""
+        return self.kernel == "humming" and self.activations == "bf16"
+
     def _int8_by_environment(self, experts: bool) -> bool:
         """On a GPU, vLLM has no compressed-tensors scheme for INT4 x INT8 experts."""
         return experts and self.kernel == "humming" and self.activations == "int8"
