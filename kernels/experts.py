@@ -12,11 +12,13 @@ from torch import Tensor
 from . import plans
 from .hopper import route as hopper_route
 from .multiply import multiply
+from .portable import expert_rows
 from .portable import route as portable_route
 from .portable.combine import combine
 from .portable.rows import quantize_rows
 from .product import Product
 from .routing import Chosen, Logits, Schedule, most_tiles
+from .variants import Activation, InputMap, Variant
 from .weights import KernelWeight, WeightFormat, ceil_div, round_up
 
 Part = tuple[tuple[int, ...], torch.dtype]
@@ -32,14 +34,18 @@ def fuses_top_k(gate_up: WeightFormat, experts_in_router: int, top_k: int) -> bo
     return fits and _sorts_on_hopper(gate_up)
 
 
-def _parts(slots: int, tile_rows: int, down: WeightFormat, dtype: torch.dtype) -> list[Part]:
+def _parts(
+    slots: int, tile_rows: int, gate_up: WeightFormat, down: WeightFormat, dtype: torch.dtype, gathers: bool
+) -> list[Part]:
     """What the scratch holds. The last part is first the 16-bit intermediate and then the terms."""
+    intermediate = down.columns if gate_up.gated else gate_up.rows
     return [
         ((1 + most_tiles(slots, down.experts, tile_rows), 4), torch.int32),
         *[((slots,), torch.int32)] * 3,
         *[((slots,), torch.float32)] * 3,
         ((slots, down.columns), down.dtype),
-        ((slots * max(down.rows, down.columns),), dtype),
+        ((slots if gathers else 0, gate_up.columns), gate_up.dtype),
+        ((slots * max(down.rows, intermediate),), dtype),
     ]
 
 
@@ -54,16 +60,25 @@ def _cut(scratch: Tensor, parts: list[Part]) -> Iterator[Tensor]:
         start += round_up(_size(part), _ALIGNMENT)
 
 
-def scratch_bytes(tokens: int, top_k: int, down: WeightFormat, out_dtype: torch.dtype) -> int:
-    parts = _parts(tokens * top_k, 16, down, out_dtype)
+def scratch_bytes(
+    tokens: int,
+    top_k: int,
+    gate_up: WeightFormat,
+    down: WeightFormat,
+    out_dtype: torch.dtype,
+    gathers: bool = False,
+) -> int:
+    parts = _parts(tokens * top_k, 16, gate_up, down, out_dtype, gathers)
     return _ALIGNMENT + sum(round_up(_size(part), _ALIGNMENT) for part in parts)
 
 
-def _quantize(x: Tensor, dtype: torch.dtype, static_scale: Tensor | None) -> tuple[Tensor, Tensor]:
+def _quantize(
+    x: Tensor, dtype: torch.dtype, static_scale: Tensor | None, factors: Tensor | None
+) -> tuple[Tensor, Tensor]:
     """Runs at the same time as the sort, which must be the last kernel launched."""
     q = torch.empty_like(x, dtype=dtype)
     scale = x.new_empty(len(x), dtype=torch.float32) if static_scale is None else static_scale
-    quantize_rows(x, None, None, 0.0, False, static_scale, q, scale, independent=True)
+    quantize_rows(x, None, None, 0.0, False, static_scale, q, scale, independent=True, column_factors=factors)
     return q, scale
 
 
@@ -79,10 +94,15 @@ def moe(
     scratch: Tensor | None,
     input_scale: Tensor | None = None,
     plan: plans.Plan | None = None,
+    inputs: InputMap | None = None,
+    variant: Variant | None = None,
 ) -> None:
     """See `ops.moe`."""
     (tokens, top_k), form, dtype = routing.shape, down.format, out.dtype
-    slots, needed = tokens * top_k, scratch_bytes(tokens, top_k, form, dtype)
+    if variant is None and not gate_up.format.gated:  # the tuner knows a layer only by its weights
+        variant = Variant(Activation(gated=gate_up.format.rows != form.columns))
+    slots, gathers = tokens * top_k, inputs is not None and inputs.gathers
+    needed = scratch_bytes(tokens, top_k, gate_up.format, form, dtype, gathers)
     if scratch is None:
         scratch = x.new_empty(needed, dtype=torch.uint8)
     elif scratch.numel() < needed:
@@ -90,25 +110,38 @@ def moe(
     local_slots = slots if expert_map is None else ceil_div(slots * form.experts, len(expert_map))
     plan = plan or plans.choose(local_slots, (gate_up.format, form), x.device)
     rows, x = plan.tile_rows, x.contiguous()
-    tiles, positions, sources, ids, weights, row_scales, row_weights, hidden_q, wide = _cut(
-        scratch, _parts(slots, rows, form, dtype)
+    tiles, positions, sources, ids, weights, row_scales, row_weights, hidden_q, expanded, wide = _cut(
+        scratch, _parts(slots, rows, gate_up.format, form, dtype, gathers)
     )
     schedule = Schedule(form.experts, rows, tiles, positions, sources, row_weights, Chosen(ids, weights))
+    out_scales = down_input_scale if variant is None else None  # a variant's own kernel applies them
     if _sorts_on_hopper(gate_up.format):
-        hopper_route.run(routing, schedule, expert_map, down_input_scale)
+        hopper_route.run(routing, schedule, expert_map, out_scales)
     else:
         assert isinstance(routing, Chosen)
-        portable_route.run(routing, schedule, expert_map, down_input_scale)
-    q, scale = _quantize(x, form.dtype, input_scale) if scale is None else (x, scale)
+        portable_route.run(routing, schedule, expert_map, out_scales)
+    if inputs is not None and gathers:
+        expert_rows.expand(x, inputs, input_scale, expanded, row_scales, schedule)
+        x, scale = expanded, row_scales
+    elif scale is None:
+        x, scale = _quantize(x, form.dtype, input_scale, None if inputs is None else inputs.factors)
 
-    static = down_input_scale is not None
-    hidden = hidden_q if static else wide[: hidden_q.numel()].view(hidden_q.shape)
-    first = Product(q, scale, gate_up, hidden, dtype, rows, tiles, sources, out_scales=down_input_scale)
+    static = out_scales is not None
+    width = form.columns if variant is None else gate_up.format.rows
+    hidden = hidden_q if static else wide[: slots * width].view(slots, width)
+    first = Product(
+        x, scale, gate_up, hidden, dtype, rows, tiles, None if gathers else sources, None, out_scales
+    )
     multiply(first, plan, 0)
-    if not static:
+    bias = None if variant is None else variant.down_bias
+    row_experts = None if bias is None else sources  # nothing reads the sources any more
+    if variant is not None:
+        expert_rows.activate(hidden, variant, down_input_scale, schedule, hidden_q, row_scales, row_experts)
+    elif not static:
         quantize_rows(hidden, None, None, 0.0, False, None, hidden_q, row_scales, factors=row_weights)
     terms = wide[: slots * form.rows].view(slots, form.rows)
     multiply(
         Product(hidden_q, row_weights if static else row_scales, down, terms, dtype, rows, tiles), plan, 1
     )
-    combine(terms, positions, out)
+    weighted = bias is not None and variant is not None and not variant.weight_on_input
+    combine(terms, positions, out, bias, row_experts, row_weights if weighted else None)

@@ -11,9 +11,10 @@ from torch import Tensor
 
 from . import dense, experts
 from . import reference as references
-from .portable import rows
+from .portable import expert_rows, rows
 from .preparation import prepare
 from .routing import Chosen, Logits
+from .variants import InputMap, Variant
 from .weights import KernelWeight, WeightFormat
 
 __all__ = ["fuses_top_k", "linear", "moe", "moe_scratch_bytes", "prepare", "quantize", "rms_norm_quant"]
@@ -29,12 +30,20 @@ def _register(name: str, run: Callable[..., object], fake: Callable[..., object]
 
 
 def quantize(
-    x: Tensor, dtype: torch.dtype, static_scale: Tensor | None = None, reference: bool = False
+    x: Tensor,
+    dtype: torch.dtype,
+    static_scale: Tensor | None = None,
+    reference: bool = False,
+    inputs: InputMap | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Quantize x [..., K] to INT8 or FP8, row by row unless there is a static scale. Returns (q, scale)."""
-    q, scale, _, _ = torch.ops.w4a8.quantize_rows(
-        x, None, None, 0.0, False, dtype, static_scale, False, reference
-    )
+    factors = None if inputs is None else inputs.factors
+    if inputs is not None and inputs.order is not None:
+        q, scale = torch.ops.w4a8.gather_rows(x, inputs.order, factors, dtype, static_scale, reference)
+    else:
+        q, scale, _, _ = torch.ops.w4a8.quantize_rows(
+            x, None, None, 0.0, False, dtype, static_scale, False, reference, factors
+        )
     return q, scale if static_scale is None else static_scale
 
 
@@ -48,10 +57,14 @@ def rms_norm_quant(
     static_scale: Tensor | None = None,
     keep_normed: bool = True,
     reference: bool = False,
+    factors: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
-    """Residual add, RMSNorm and `quantize` in one pass. Returns (q, scale, normed values, new residual)."""
+    """Residual add, RMSNorm and `quantize` in one pass. Returns (q, scale, normed values, new residual).
+
+    A pre-quant scale, `factors`, reaches q but not the normed values.
+    """
     q, scale, normed, total = torch.ops.w4a8.quantize_rows(
-        x, residual, weight, eps, plus_one, dtype, static_scale, keep_normed, reference
+        x, residual, weight, eps, plus_one, dtype, static_scale, keep_normed, reference, factors
     )
     scale = scale if static_scale is None else static_scale
     return q, scale, normed if keep_normed else None, None if residual is None else total
@@ -67,6 +80,7 @@ def _quantize_rows_outputs(
     static_scale: Tensor | None,
     keep_normed: bool,
     reference: bool,
+    factors: Tensor | None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """An op cannot return None, so an output that is not wanted is empty."""
     return (
@@ -87,6 +101,7 @@ def _quantize_rows(
     static_scale: Tensor | None,
     keep_normed: bool,
     reference: bool,
+    factors: Tensor | None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     if weight is not None and weight.shape != x.shape[-1:]:
         raise ValueError(f"a norm weight of shape {tuple(weight.shape)} does not fit rows of {x.shape[-1]}")
@@ -94,23 +109,70 @@ def _quantize_rows(
         raise ValueError(f"the residual has shape {tuple(residual.shape)}, the input {tuple(x.shape)}")
     if static_scale is not None:
         _check_scale(static_scale, 1, "static")
+    if factors is not None:
+        _check_vectors(factors, torch.float32, (1,), x.shape[-1], "pre-quant scale")
     outputs = _quantize_rows_outputs(
-        x, residual, weight, eps, plus_one, dtype, static_scale, keep_normed, reference
+        x, residual, weight, eps, plus_one, dtype, static_scale, keep_normed, reference, factors
     )
     if not reference:
-        wanted = (output if output.numel() else None for output in outputs[1:])
-        rows.quantize_rows(x, residual, weight, eps, plus_one, static_scale, outputs[0], *wanted)
+        scales, kept, total = (output if output.numel() else None for output in outputs[1:])
+        rows.quantize_rows(
+            x,
+            residual,
+            weight,
+            eps,
+            plus_one,
+            static_scale,
+            outputs[0],
+            scales,
+            kept,
+            total,
+            column_factors=factors,
+        )
         return outputs
     normed, total = (x, None) if weight is None else references.rms_norm(x, residual, weight, eps, plus_one)
-    for output, value in zip(
-        outputs, (*references.quantize(normed, dtype, static_scale), normed, total), strict=True
-    ):
+    quantized = references.quantize(references.mapped(normed, InputMap(None, factors)), dtype, static_scale)
+    for output, value in zip(outputs, (*quantized, normed, total), strict=True):
         if output.numel() and value is not None:
             output.copy_(value)
     return outputs
 
 
 _register("quantize_rows", _quantize_rows, _quantize_rows_outputs)
+
+
+def _gather_rows_outputs(
+    x: Tensor,
+    order: Tensor,
+    factors: Tensor | None,
+    dtype: torch.dtype,
+    static_scale: Tensor | None,
+    reference: bool,
+) -> tuple[Tensor, Tensor]:
+    rows = x.shape[:-1]
+    return x.new_empty((*rows, order.shape[-1]), dtype=dtype), x.new_empty((*rows, 1), dtype=torch.float32)
+
+
+def _gather_rows(
+    x: Tensor,
+    order: Tensor,
+    factors: Tensor | None,
+    dtype: torch.dtype,
+    static_scale: Tensor | None,
+    reference: bool,
+) -> tuple[Tensor, Tensor]:
+    inputs = InputMap(order, factors)
+    _check_map(inputs, 1, order.shape[-1], x, static_scale)
+    q, scale = _gather_rows_outputs(x, order, factors, dtype, static_scale, reference)
+    if reference:
+        values, scales = references.quantize(references.mapped(x, inputs), dtype, static_scale)
+        return q.copy_(values), scale.copy_(scales)
+    if x.numel():
+        expert_rows.expand(x, inputs, static_scale, q, scale)
+    return q, scale
+
+
+_register("gather_rows", _gather_rows, _gather_rows_outputs)
 
 
 def linear(
@@ -149,12 +211,17 @@ _register("linear", _linear, lambda q, *a: q.new_empty((*q.shape[:-1], a[5]), dt
 
 
 def moe_scratch_bytes(
-    tokens: int, top_k: int, gate_up: KernelWeight, down: KernelWeight, out_dtype: torch.dtype
+    tokens: int,
+    top_k: int,
+    gate_up: KernelWeight,
+    down: KernelWeight,
+    out_dtype: torch.dtype,
+    gathers: bool = False,
 ) -> int:
-    """The scratch memory that `moe` needs for this many tokens, or for any fewer."""
+    """The scratch memory that `moe` needs for this many tokens, or for any fewer. See `InputMap.gathers`."""
     if gate_up.format.reference:
         return 0
-    return experts.scratch_bytes(tokens, top_k, down.format, out_dtype)
+    return experts.scratch_bytes(tokens, top_k, gate_up.format, down.format, out_dtype, gathers)
 
 
 def fuses_top_k(gate_up: KernelWeight, experts_in_router: int, top_k: int) -> bool:
@@ -173,45 +240,60 @@ def moe(
     down_input_scale: Tensor | None = None,
     scratch: Tensor | None = None,
     input_scale: Tensor | None = None,
+    inputs: InputMap | None = None,
+    variant: Variant | None = None,
 ) -> None:
     """Write the experts' weighted sum for (x * scale) [M, H] into `out` [M, H]; see `reference.moe`.
 
     Without a `scale`, x is unquantized, and is quantized here: per token, or with the static `input_scale`.
     An id that is out of range, or that `expert_map` takes to -1, adds zero. `down_input_scale` is static, for
     all experts or for each. `scratch` is uint8, of `moe_scratch_bytes`; what it holds does not matter.
+    `inputs` maps an unquantized x. Without a `variant` the activation is gated SiLU, and `gate_up` is gated.
     """
-    first = gate_up.format
-    _check_moe(len(x), gate_up, down, routing, out)
+    first, inputs = gate_up.format, inputs or None
+    _check_moe(len(x), gate_up, down, routing, out, variant)
     if down_input_scale is not None:
         _check_scale(down_input_scale, first.experts, "down projection's input")
-    if scale is None and first.reference:
-        x, scale = quantize(x, first.dtype, input_scale, reference=True)
-    if scale is not None:
+    if scale is None:
+        if x.dtype != out.dtype:
+            raise ValueError(f"the experts take {out.dtype} rows of {first.columns}, not {x.dtype}")
+        _check_map(inputs or InputMap(), first.experts, first.columns, x, input_scale)
+    elif inputs:
+        raise ValueError("an input map needs the unquantized input")
+    else:
         _check_input(x, first)
         _check_scale(scale, len(x), "activation")
-    elif x.shape[-1] != first.columns or x.dtype != out.dtype:
-        raise ValueError(
-            f"the experts take {out.dtype} rows of {first.columns}, not {x.dtype} of {x.shape[-1]}"
-        )
-    elif input_scale is not None:
-        _check_scale(input_scale, 1, "static")
     routing = routing.plain()  # now, so that no copy comes between two overlapped kernels
     expert_map = None if expert_map is None else expert_map.int().contiguous()
+    rest = out, expert_map, down_input_scale
     if first.reference:
-        assert scale is not None
+        if scale is None:
+            x, scale = (x, input_scale) if inputs else quantize(x, first.dtype, input_scale, reference=True)
         chosen = references.choose(routing) if isinstance(routing, Logits) else routing
-        references.moe(x, scale, gate_up, down, chosen.ids, chosen.weights, out, expert_map, down_input_scale)
+        references.moe(x, scale, gate_up, down, chosen.ids, chosen.weights, *rest, inputs, variant)
     elif len(x):
-        experts.moe(x, scale, gate_up, down, routing, out, expert_map, down_input_scale, scratch, input_scale)
+        experts.moe(x, scale, gate_up, down, routing, *rest, scratch, input_scale, None, inputs, variant)
 
 
 def _check_moe(
-    tokens: int, gate_up: KernelWeight, down: KernelWeight, routing: Chosen | Logits, out: Tensor
+    tokens: int,
+    gate_up: KernelWeight,
+    down: KernelWeight,
+    routing: Chosen | Logits,
+    out: Tensor,
+    variant: Variant | None,
 ) -> None:
     first, second = gate_up.format, down.format
-    wanted = (first.experts, first.rows // 2, first.dtype, first.reference)
-    if not first.gated or wanted != (second.experts, second.columns, second.dtype, second.reference):
+    halves = 2 if variant is None or variant.activation.gated else 1
+    wanted = (first.experts, first.rows // halves, first.dtype, first.reference, first.gated)
+    if wanted != (second.experts, second.columns, second.dtype, second.reference, variant is None):
         raise ValueError(f"these are not a gate/up weight and its down weight: {first} and {second}")
+    if variant is not None:
+        _check_vectors(variant.gate_up_bias, None, (first.experts,), first.rows, "gate/up bias")
+        _check_vectors(variant.down_bias, None, (first.experts,), second.rows, "down bias")
+        _check_vectors(
+            variant.down_factors, torch.float32, (first.experts,), second.columns, "pre-quant scale"
+        )
     if routing.shape[0] != tokens or out.shape != (tokens, second.rows) or out.stride(1) != 1:
         raise ValueError(
             f"{tokens} tokens do not fit a routing of shape {routing.shape} and an output of shape "
@@ -220,6 +302,28 @@ def _check_moe(
     if isinstance(routing, Logits) and not fuses_top_k(gate_up, routing.logits.shape[1], routing.top_k):
         raise ValueError(
             f"the {first.backend} kernels cannot choose {routing.top_k} of these experts themselves"
+        )
+
+
+def _check_map(inputs: InputMap, experts: int, columns: int, x: Tensor, static_scale: Tensor | None) -> None:
+    _check_vectors(inputs.order, torch.int32, (1, experts), columns, "input order")
+    _check_vectors(inputs.factors, torch.float32, (1, experts), columns, "pre-quant scale")
+    if inputs.order is None and x.shape[-1] != columns:
+        raise ValueError(f"the weight takes rows of {columns}, not of {x.shape[-1]}")
+    if static_scale is not None:
+        _check_scale(static_scale, 1, "static")
+
+
+def _check_vectors(
+    vectors: Tensor | None, dtype: torch.dtype | None, counts: tuple[int, ...], width: int, what: str
+) -> None:
+    if vectors is None:
+        return
+    fits = vectors.shape in [(count, width) for count in counts] and vectors.is_contiguous()
+    if not fits or dtype not in (None, vectors.dtype):
+        raise ValueError(
+            f"the {what} must be contiguous {dtype or 'floats'} of shape {(counts[-1], width)}, "
+            f"not {vectors.dtype} {tuple(vectors.shape)}"
         )
 
 

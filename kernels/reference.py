@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from .routing import Chosen, Logits
+from .variants import Activation, InputMap, Variant
 from .weights import KernelWeight
 
 FP8 = torch.float8_e4m3fn
@@ -26,6 +27,36 @@ def quantize(x: Tensor, dtype: torch.dtype, static_scale: Tensor | None = None) 
         scale = static_scale
     scaled = (x * scale.reciprocal()).clamp_(-largest, largest)
     return (scaled.round_() if dtype == torch.int8 else scaled).to(dtype), scale
+
+
+def mapped(x: Tensor, inputs: InputMap, expert: int = 0) -> Tensor:
+    """x [..., K] as one expert's weight must meet it, in float32."""
+    x = x.float()
+    if inputs.order is not None:
+        order = inputs.order[expert % len(inputs.order)]
+        x = torch.where(order >= 0, x[..., order], 0)
+    return x if inputs.factors is None else x * inputs.factors[expert % len(inputs.factors)]
+
+
+def activate(x: Tensor, a: Activation) -> Tensor:
+    """The activation of float32 x [..., N], which has its gates first."""
+    gate, up = x.chunk(2, -1) if a.gated else (x, None)
+    if a.limit is not None and not a.clamps_result:
+        gate = gate.clamp(max=a.limit)
+    y = {
+        "silu": lambda: gate * torch.sigmoid(a.alpha * gate),
+        "gelu": lambda: torch.nn.functional.gelu(gate),
+        "gelu_tanh": lambda: torch.nn.functional.gelu(gate, approximate="tanh"),
+        "relu2": lambda: gate.relu().square(),
+        "situ": lambda: a.gate_cap * torch.tanh(gate / a.gate_cap) * torch.sigmoid(gate),
+    }[a.function]()
+    if a.limit is not None and a.clamps_result:
+        y = y.clamp(max=a.limit)
+    if up is None:
+        return y
+    if a.limit is not None:
+        up = up.clamp(-a.limit, a.limit)
+    return y * ((up if a.up_cap is None else a.up_cap * torch.tanh(up / a.up_cap)) + a.beta)
 
 
 def rms_norm(
@@ -109,9 +140,15 @@ def choose(routing: Logits) -> Chosen:
     return Chosen(ids if routing.padding is None else ids.masked_fill(routing.padding[:, None], -1), weights)
 
 
+def _intermediate(products: Tensor, weights: Tensor, variant: Variant, expert: int) -> Tensor:
+    x = products.float() * weights if variant.weight_on_input else products.float()
+    x = activate(x if variant.gate_up_bias is None else x + variant.gate_up_bias[expert], variant.activation)
+    return x if variant.down_factors is None else x * variant.down_factors[expert]
+
+
 def moe(
     q: Tensor,
-    scale: Tensor,
+    scale: Tensor | None,
     gate_up: KernelWeight,
     down: KernelWeight,
     topk_ids: Tensor,
@@ -119,27 +156,46 @@ def moe(
     out: Tensor,
     expert_map: Tensor | None,
     down_input_scale: Tensor | None,
+    inputs: InputMap | None = None,
+    variant: Variant | None = None,
 ) -> None:
     """out[m] = sum over j of weight[m, j] * down(quantize(silu(gate(x[m])) * up(x[m]))), expert ids[m, j].
 
     The intermediate and each term are rounded to the output's type; terms are added in float32, in order.
+    With a `variant`, the gate/up products are rounded in place of the intermediate. With `inputs`, q is not
+    quantized yet: each expert maps it and quantizes it, with the static `scale` if there is one.
     """
-    (tokens, top_k), experts = topk_ids.shape, gate_up.format.experts
+    (tokens, top_k), experts, dtype = topk_ids.shape, gate_up.format.experts, gate_up.format.dtype
     ids, weights = topk_ids.flatten().long(), topk_weights.flatten().float()
     if expert_map is not None:
         known = (ids >= 0) & (ids < len(expert_map))
         ids = torch.where(known, expert_map[ids * known], -1)
-    scale = scale.reshape(-1).expand(tokens)
     terms = out.new_zeros((tokens * top_k, out.shape[-1]))
+    biases = (
+        None if variant is None or variant.down_bias is None else torch.zeros_like(terms, dtype=torch.float32)
+    )
     for expert in ids[(ids >= 0) & (ids < experts)].unique().tolist():
         slots = (ids == expert).nonzero()[:, 0]
-        rows = slots // top_k
-        gate, up = _product(q[rows], scale[rows], gate_up, expert).chunk(2, -1)
-        hidden = (torch.nn.functional.silu(gate) * up).to(out.dtype)
+        rows, weight = slots // top_k, weights[slots, None]
+        if inputs is None:
+            assert scale is not None
+            products = _product(q[rows], scale.reshape(-1).expand(tokens)[rows], gate_up, expert)
+        else:
+            products = _product(*quantize(mapped(q[rows], inputs, expert), dtype, scale), gate_up, expert)
+        if variant is None:
+            gate, up = products.chunk(2, -1)
+            hidden = (torch.nn.functional.silu(gate) * up).to(out.dtype)
+        else:
+            hidden = _intermediate(products.to(out.dtype), weight, variant, expert)
+            weight = torch.ones_like(weight) if variant.weight_on_input else weight
+            if biases is not None and variant.down_bias is not None:
+                biases[slots] = variant.down_bias[expert] * weight
         static = None if down_input_scale is None else down_input_scale.reshape(-1).expand(experts)[expert]
-        hidden_q, hidden_scale = quantize(hidden, q.dtype, static)
-        terms[slots] = _product(hidden_q, hidden_scale * weights[slots, None], down, expert).to(out.dtype)
+        hidden_q, hidden_scale = quantize(hidden, dtype, static)
+        terms[slots] = _product(hidden_q, hidden_scale * weight, down, expert).to(out.dtype)
     total = torch.zeros_like(out, dtype=torch.float32)
-    for term in terms.view(tokens, top_k, out.shape[-1]).unbind(1):
-        total += term
+    for choice in range(top_k):
+        total += terms[choice::top_k]
+        if biases is not None:
+            total += biases[choice::top_k]
     out.copy_(total)

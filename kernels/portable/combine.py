@@ -22,6 +22,9 @@ _DISCARD = tl.constexpr(
 def _combine(
     Terms: tl.tensor,
     Positions: tl.tensor,
+    Bias: tl.tensor,
+    Experts: tl.tensor,
+    Weights: tl.tensor,
     Out: tl.tensor,
     out_stride: int,
     discard: int,
@@ -41,6 +44,12 @@ def _combine(
     for choice in tl.static_range(TOP_K):
         row = rows[choice].to(tl.int64)
         total += tl.load(Terms + row * WIDTH + column, (column < WIDTH) & (row >= 0), 0.0).to(tl.float32)
+        if Bias is not None:
+            expert = tl.load(Experts + row, row >= 0, 0).to(tl.int64)
+            bias = tl.load(Bias + expert * WIDTH + column, (column < WIDTH) & (row >= 0), 0.0).to(tl.float32)
+            if Weights is not None:
+                bias *= tl.load(Weights + row, row >= 0, 0.0)
+            total += bias
     tl.store(Out + token * out_stride + column, total.to(Out.dtype.element_ty), column < WIDTH)
     if ARCH == 90 and discard != 0:
         tl.debug_barrier()
@@ -52,12 +61,23 @@ def _combine(
             tl.inline_asm_elementwise(_DISCARD, "=r,l,r", operands, tl.int32, False, 1)
 
 
-def combine(terms: Tensor, positions: Tensor, out: Tensor) -> None:
-    """out[m] = sum over j of terms[positions[m, j]], but for positions of -1. This spends them."""
+def combine(
+    terms: Tensor,
+    positions: Tensor,
+    out: Tensor,
+    bias: Tensor | None = None,
+    experts: Tensor | None = None,
+    weights: Tensor | None = None,
+) -> None:
+    """out[m] = sum over j of terms[positions[m, j]], but for positions of -1. This spends them.
+
+    With a `bias` [E, H], row r also adds bias[experts[r]], times weights[r] if there are any.
+    """
     tokens, width = out.shape
     discard = terms.nbytes in _DISCARDED_BYTES and terms.itemsize == 2 and width % 64 == 0
     _combine[(tokens * ceil_div(width, _COLUMNS),)](
-        *(terms, positions, out, out.stride(0), int(discard), width, len(terms) // tokens, _COLUMNS),
+        *(terms, positions, bias, experts, weights, out, out.stride(0), int(discard)),
+        *(width, len(terms) // tokens, _COLUMNS),
         maxnreg=64,  # left alone, ptxas saves registers by waiting for one term before it loads the next
         **triton_options(out.device),
     )

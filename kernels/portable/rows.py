@@ -14,7 +14,7 @@ _SMALLEST_SCALE = tl.constexpr(reference.SMALLEST_SCALE)
 
 
 @triton.jit
-def _dynamic_scales(x: tl.tensor, FP8: tl.constexpr) -> tl.tensor:
+def dynamic_scales(x: tl.tensor, FP8: tl.constexpr) -> tl.tensor:
     # As integers, magnitudes keep their order and NaN is the largest.
     largest = tl.max(x.to(tl.int32, bitcast=True) & 0x7FFFFFFF, 1, keep_dims=True).to(
         tl.float32, bitcast=True
@@ -30,6 +30,7 @@ def _quantize_rows(
     Weight: tl.tensor,
     StaticScale: tl.tensor,
     Factors: tl.tensor,
+    ColumnFactors: tl.tensor,
     Q: tl.tensor,
     Scales: tl.tensor,
     Normed: tl.tensor,
@@ -73,7 +74,9 @@ def _quantize_rows(
         if Normed is not None:
             tl.store(Normed + place, normed, inside)
         x = normed.to(tl.float32)
-    scales = _dynamic_scales(x, FP8) if StaticScale is None else tl.load(StaticScale)
+    if ColumnFactors is not None:
+        x *= tl.load(ColumnFactors + column, column < WIDTH, 0.0)
+    scales = dynamic_scales(x, FP8) if StaticScale is None else tl.load(StaticScale)
     tl.store(Q + place, quantized_bytes(x, scales, FP8, ARCH), inside)
     if Factors is not None:
         scales *= factors
@@ -83,7 +86,7 @@ def _quantize_rows(
         await_predecessor(ARCH)
 
 
-def _as_rows(x: Tensor) -> Tensor:
+def as_rows(x: Tensor) -> Tensor:
     flat = x.reshape(-1, x.shape[-1])
     return flat if flat.stride(1) == 1 else flat.contiguous()
 
@@ -101,6 +104,7 @@ def quantize_rows(
     total: Tensor | None = None,
     factors: Tensor | None = None,
     independent: bool = False,
+    column_factors: Tensor | None = None,
 ) -> None:
     """Fill the contiguous outputs; see `reference.rms_norm` and `reference.quantize`.
 
@@ -108,13 +112,14 @@ def quantize_rows(
     """
     if not x.numel():
         return
-    x, residual = _as_rows(x), None if residual is None else _as_rows(residual)
+    x, residual = as_rows(x), None if residual is None else as_rows(residual)
     count, width = x.shape
     # The shape of a block depends on the width alone, so a row's sum does not depend on its batch.
     columns = triton.next_power_of_2(width)
     rows = max(2048 // columns, 1)
     _quantize_rows[(ceil_div(count, rows),)](
-        *(x, residual, weight, static_scale, factors, q.view(torch.int8), scales, normed, total),
+        *(x, residual, weight, static_scale, factors, column_factors),
+        *(q.view(torch.int8), scales, normed, total),
         *(count, int(independent), x.stride(0), 0 if residual is None else residual.stride(0), eps),
         *(width, rows, columns, plus_one, q.dtype != torch.int8),
         num_warps=min(rows * columns // 512, 16),

@@ -22,9 +22,8 @@ def test_triton(arch):
     )
     assert done.returncode == 0, done.stderr[-3000:]
     names = done.stdout.split()
-    assert {"_quantize_rows", "_sort", "_combine"} <= set(names) and names.count("_gemm") > 2 * len(
-        TRITON_TILES
-    )
+    assert {"_quantize_rows", "_sort", "_combine", "_expand", "_activate"} <= set(names)
+    assert names.count("_gemm") > 2 * len(TRITON_TILES)
 
 
 @pytest.mark.parametrize("tile", HOPPER_TILES, ids=str)

@@ -16,6 +16,7 @@ from vllm_w4a8.kernels import dense, device, experts, ops
 from vllm_w4a8.kernels.plans import Plan
 from vllm_w4a8.kernels.routing import Chosen
 from vllm_w4a8.kernels.tiles import TRITON_TILES
+from vllm_w4a8.kernels.variants import Activation, InputMap, Variant
 from vllm_w4a8.kernels.weights import Int4Weight
 
 MODEL = torch.bfloat16
@@ -73,9 +74,30 @@ def launch_all(dtype, tiles):
     dense.linear(q, scale, weight(dtype, 128, 256, exact=True), x[0], MODEL, Plan(16, (tiles[-1],)))
 
 
+def launch_variants(dtype, tile):
+    x, static, bias = torch.zeros(4, 256, dtype=MODEL), torch.ones(1), torch.zeros(2, 256, dtype=MODEL)
+    order, factors = torch.zeros(2, 256, dtype=torch.int32), torch.ones(2, 256)
+    ops.rms_norm_quant(x, x, x[0], 1e-6, False, dtype, factors=factors[:1])
+    ops.quantize(x, dtype, inputs=InputMap(order[:1]))
+    routing = Chosen(torch.zeros(4, 2, dtype=torch.int32), torch.zeros(4, 2))
+    for scale, inputs, variant in (
+        (
+            None,
+            InputMap(order, factors),
+            Variant(Activation(alpha=1.7, beta=1.0, limit=7.0), bias, bias, factors),
+        ),
+        (static, InputMap(None, factors), Variant(Activation("situ", up_cap=2.0), weight_on_input=True)),
+        (None, InputMap(order, factors), Variant(Activation("gelu", gated=False))),
+    ):
+        pair = weight(dtype, 256, 256), weight(dtype, 256, 128 if variant.activation.gated else 256)
+        plan = Plan(16, (tile, tile))
+        experts.moe(x, None, *pair, routing, x, None, scale, None, scale, plan, inputs, variant)
+
+
 def main(arch):
     compiled = compile_only(arch)
     launch_all(torch.int8, TRITON_TILES)
+    launch_variants(torch.float8_e4m3fn if arch >= 90 else torch.int8, TRITON_TILES[0])
     if arch >= 89:
         launch_all(torch.float8_e4m3fn, TRITON_TILES)
     for kernel in dict.fromkeys(compiled):
