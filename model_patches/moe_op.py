@@ -68,14 +68,15 @@ def _moe_forward(
 ) -> list[Tensor]:
     """vLLM's MoE op, with (q, scale) attached to each input that is still the norm's output."""
     runner = find_moe_runner(layer_name)
-    key = runner.routed_experts.quant_method.key
-    twin = QuantizedActivation(q, scale, normed.dtype, normed.shape, key).flatten()
+    method = runner.routed_experts.quant_method
+    twin = QuantizedActivation(q, scale, normed.dtype, normed.shape, method.key).flatten()
 
     def with_twin(rows: Tensor) -> Tensor:
         same = rows.data_ptr() == normed.data_ptr() and rows.shape == twin.orig_shape and rows.is_contiguous()
         return attach(rows, twin) if same else rows
 
-    shared_input = None if shared_input is None else with_twin(shared_input)
+    if shared_input is not None and not method.maps_inputs:  # a pre-quant scale is the routed experts' own
+        shared_input = with_twin(shared_input)
     outputs = run_moe(runner, with_twin(x), router_logits, shared_input, input_ids)
     return list(outputs) if isinstance(outputs, tuple) else [outputs]
 

@@ -1,8 +1,9 @@
 """The public helper: residual add, RMSNorm and the next layer's input quantization in one kernel."""
 
-from typing import Any, cast
+from collections.abc import Callable
+from functools import partial
+from typing import Any
 
-import torch
 from torch import Tensor, nn
 from vllm.model_executor.layers.fused_moe import MoERunner, RoutedExperts
 from vllm.model_executor.layers.fusion.quant_activation import get_input_quant_key
@@ -11,23 +12,30 @@ from vllm.model_executor.layers.quantization.utils.quant_utils import QuantKey
 
 from ..activations import QUANT_KEYS, NormedActivation
 from ..kernels import ops
+from ..method import W4A8Method
 
 __all__ = ["rms_norm_input_quant"]
 
-_KEYS = tuple(QUANT_KEYS.values())
+# The fused kernel for each key. Dynamo can compare keys but not hash them, so this is no dict.
+_PRODUCERS: tuple[tuple[QuantKey, Callable[..., Any]], ...] = tuple(
+    (key, partial(ops.rms_norm_quant, dtype=dtype)) for (dtype, _), key in QUANT_KEYS.items()
+)
+# By name, because only a CUDA machine imports it.
+_QWEN3_5_NORM = "Qwen3_5RMSNorm"
 
 
 def rms_norm_input_quant(
-    norm: Any, x: Tensor, residual: Tensor | None, consumer: nn.Module | None
+    norm: Any, x: Tensor, residual: Tensor | None, consumer: nn.Module | None, keep_unquantized: bool = False
 ) -> tuple[Tensor | NormedActivation, Tensor]:
     """Apply `norm` to `x + residual`, and quantize the result as `consumer` would have.
 
-    `norm` is vLLM's `RMSNorm` or `GemmaRMSNorm`, and `consumer` a linear layer or a MoE layer's experts.
-    Returns the consumer's input and the new residual, which is `x` itself if there was none.
+    `norm` is vLLM's `RMSNorm`, `GemmaRMSNorm` or Qwen3.5's, and `consumer` a linear layer or a MoE layer's
+    experts. Returns the consumer's input and the new residual, which is `x` itself if there was none.
 
     The input is a `QuantizedActivation` if the consumer asks for INT8 or FP8, per token or with a static
-    per-tensor scale. For experts its `unquantized` field holds the values that the router needs. Any other
-    consumer or norm gets the plain norm's tensor.
+    per-tensor scale, and includes the consumer's pre-quant scale. For experts, or with `keep_unquantized`,
+    its `unquantized` field holds the plain values, which a router needs. Any other consumer or norm gets the
+    plain norm's tensor.
     """
     key = hoistable_key(norm, consumer)
     if key is None:
@@ -39,32 +47,42 @@ def rms_norm_input_quant(
     static_scale = None
     if key.scale.static:
         static_scale = layer.w13_input_scale if routed else layer.input_scale
-    q, scale, normed, total = ops.rms_norm_quant(
+    q, scale, normed, total = _producer(key)(
         x,
         residual,
         norm.weight,
         norm.variance_epsilon,
-        isinstance(norm, GemmaRMSNorm),
-        cast(torch.dtype, key.dtype),
-        static_scale,
-        keep_normed=routed,
+        not isinstance(norm, RMSNorm),
+        static_scale=static_scale,
+        keep_normed=routed or keep_unquantized,
         reference=not x.is_cuda or getattr(layer.quant_method, "reference", False),
+        factors=getattr(layer, "input_factors", None),
     )
     return NormedActivation(q, scale, x.dtype, x.shape, key, normed), x if total is None else total
 
 
 def hoistable_key(norm: nn.Module | None, consumer: nn.Module | None) -> QuantKey | None:
-    """The key that the consumer asks for, if the fused kernel can produce it in place of this norm."""
+    """The key that the consumer asks for, if a fused kernel can produce it in place of this norm."""
     if isinstance(norm, RMSNorm):
         if not norm.has_weight or norm.variance_size_override is not None:
             return None
-    elif not isinstance(norm, GemmaRMSNorm):
+    elif not isinstance(norm, GemmaRMSNorm) and type(norm).__name__ != _QWEN3_5_NORM:
         return None
     layer = _weights_of(consumer)
-    if getattr(layer, "quant_method", None) is None:
+    method = getattr(layer, "quant_method", None)
+    if method is None:
         return None
     key = get_input_quant_key(layer)
-    return key if key is not None and key in _KEYS else None
+    if isinstance(method, W4A8Method) and method.maps_inputs:  # its key is hidden from vLLM's producers
+        key = None if method.gathers or getattr(layer, "requires_unquantized_input", False) else method.key
+    return key if key is not None and _producer(key) is not None else None
+
+
+def _producer(key: QuantKey) -> Any:
+    for known, producer in _PRODUCERS:
+        if known == key:
+            return producer
+    return None
 
 
 def _weights_of(consumer: nn.Module | None) -> Any:

@@ -26,9 +26,16 @@ os.environ["VLLM_LOGGING_LEVEL"] = "INFO"
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs a GPU")
     config.addinivalue_line("markers", "cpu_mode: needs CPU mode; on a GPU machine, set W4A8_CPU=1")
+    config.addinivalue_line("markers", "slow: takes minutes, or needs other tools; run with --slow")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--slow", action="store_true", help="also run the tests marked slow")
 
 
 def pytest_runtest_setup(item):
+    if item.get_closest_marker("slow") and not item.config.getoption("--slow"):
+        pytest.skip("needs --slow")
     if item.get_closest_marker("gpu") and not ON_GPU:
         pytest.skip("needs a GPU")
     if item.get_closest_marker("cpu_mode") and ON_GPU:

@@ -12,8 +12,6 @@ from tests.support.plugin import counted_quantizations, engine_config, load_mode
 
 pytestmark = pytest.mark.cpu_mode
 
-GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 128, "desc_act": False, "sym": True}
-
 
 def declare(model, quantization):
     config = json.loads((model / "config.json").read_text())
@@ -41,8 +39,8 @@ def test_a_quantized_checkpoint_is_claimed_only_with_the_flag(tmp_path):
 
 
 def test_another_format_is_refused_by_name(tmp_path):
-    with pytest.raises(ValueError, match="cannot read a checkpoint with quant_method 'gptq'"):
-        engine_config(declare(write_model(tmp_path, "qwen3"), GPTQ))
+    with pytest.raises(ValueError, match="cannot read a checkpoint with quant_method 'mxfp4'"):
+        engine_config(declare(write_model(tmp_path, "qwen3"), {"quant_method": "mxfp4"}))
 
 
 def test_a_bad_option_stops_the_load(tmp_path):

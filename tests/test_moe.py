@@ -132,10 +132,7 @@ def test_returning_the_routed_experts_keeps_vllms_router(model):
 @pytest.mark.parametrize(
     ("arguments", "engine_arguments", "feature"),
     [
-        (dict(activation="gelu"), {}, "the expert activation 'gelu'"),
-        (dict(swiglu_limit=7.0), {}, "a clamped expert activation"),
-        (dict(has_bias=True), {}, "expert bias"),
-        (dict(apply_router_weight_on_input=True), {}, "the router weight on the experts' input"),
+        (dict(activation="gelu", swiglu_limit=7.0), {}, "swiglu_limit, swiglu_alpha or swiglu_beta with"),
         ({}, dict(enable_lora=True), "LoRA"),
         ({}, dict(moe_backend="triton"), "--moe-backend triton"),
     ],

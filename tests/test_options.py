@@ -8,7 +8,7 @@ from vllm_w4a8.options import Options
 
 
 def test_only_our_section_is_read():
-    assert Options.parse({"another_plugin": {"hoist": 3}}) == Options(hoist=True, kernels="auto")
+    assert Options.parse({"another_plugin": {"hoist": 3}}) == Options(hoist=None, kernels="auto")
     assert Options.parse({"w4a8_moe": {"activations": "fp8", "hoist": False}}) == Options("fp8", False)
 
 
@@ -19,7 +19,7 @@ def test_only_our_section_is_read():
         ({"activations": "int4"}, 'the valid values are "int8", "fp8"'),
         ({"kernels": "hopper"}, 'the valid values are "auto", "triton", "reference"'),
         ({"hoist": 1}, "the valid values are true, false"),
-        ({"hoist": None}, "'hoist' cannot be None"),
+        ({"kernels": None}, "'kernels' cannot be None"),
         ({"group_size": "128"}, "the valid values are 32, 64, 128"),
         ("fp8", "must be a JSON object"),
     ],

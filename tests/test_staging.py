@@ -1,4 +1,4 @@
-"""Loading: how much memory it takes, how shards are cut, and what a damaged checkpoint is told."""
+"""Loading: how much memory it takes, and what a damaged checkpoint is told."""
 
 import re
 from itertools import accumulate
@@ -8,7 +8,6 @@ import torch
 
 from tests.support.compressed import (
     INT8_STATIC,
-    compress,
     edit_checkpoint,
     quantization_config,
     read_tensors,
@@ -16,14 +15,11 @@ from tests.support.compressed import (
 )
 from tests.support.models import write_model
 from tests.support.plugin import load_model
-from vllm_w4a8.checkpoints import reader_for
-from vllm_w4a8.checkpoints.scheme import Kind, Role, Site
-from vllm_w4a8.options import Options
 from vllm_w4a8.report import report
-from vllm_w4a8.staging import Columns, Staging
 
 LAYER = "model.layers.1"
 EXPERT, K_PROJ = f"{LAYER}.mlp.experts.5.up_proj", f"{LAYER}.self_attn.k_proj"
+NORM = f"{LAYER}.input_layernorm.weight"
 
 
 @pytest.fixture(scope="module")
@@ -73,39 +69,40 @@ def test_a_missing_tensor_is_named(checkpoints, tmp_path, kind, name):
     [
         ("packed", f"{EXPERT}.weight_scale", torch.ones(128, 4), f"{EXPERT}.weight_scale: expected floats"),
         ("packed", f"{K_PROJ}.weight_shape", torch.tensor([128, 250]), f"{K_PROJ}.weight_shape: it says"),
-        ("packed", f"{EXPERT}.input_scale", torch.zeros(1), f"{LAYER}.mlp.experts: every input_scale"),
-        ("float", f"{EXPERT}.weight", torch.full((128, 256), torch.nan), f"{LAYER}.mlp.experts: the weights"),
-        ("float", f"{K_PROJ}.weight", torch.full((128, 256), torch.inf), "qkv_proj: the weights"),
+        ("packed", f"{EXPERT}.input_scale", torch.zeros(1), f"{EXPERT}.input_scale: it must be positive"),
+        ("float", f"{EXPERT}.weight", torch.full((128, 256), torch.nan), f"{EXPERT}.weight: it holds NaN"),
+        ("float", f"{K_PROJ}.weight", torch.full((128, 256), torch.inf), f"{K_PROJ}.weight: it holds NaN"),
+        (
+            "packed",
+            f"{EXPERT}.weight_scale",
+            torch.full((128, 2), torch.inf),
+            f"{EXPERT}.weight_scale: it holds",
+        ),
+        ("packed", NORM, torch.full((256,), torch.nan), f"{NORM}: it holds NaN"),
+        ("packed", NORM, torch.ones(255), f"cannot take {NORM}, torch.float32 [255]"),
+        ("packed", f"{EXPERT}.qzeros", torch.ones(2), f"{EXPERT}.qzeros is no part of the declared format"),
+        ("packed", f"{K_PROJ}.weight_g_idx", torch.zeros(256).int(), f"{K_PROJ}.weight_g_idx: it reorders"),
+        ("packed", f"{K_PROJ}.weight_zero_point", torch.ones(128, 2).char(), "these zero points are not"),
+        ("packed", f"{K_PROJ}.bias", torch.ones(128), f"has {K_PROJ}.bias, but the model's config has no"),
+        (
+            "packed",
+            f"{LAYER}.mlp.experts.8.down_proj.weight",
+            torch.ones(2),
+            "experts.8.down_proj is one more",
+        ),
+        ("packed", f"{LAYER}.adapter.weight", torch.ones(2), "layers.1.adapter"),
+        ("float", f"{EXPERT}.qweight", torch.ones(2), f"cannot take {EXPERT}.qweight"),
     ],
 )
 def test_a_damaged_tensor_is_named(checkpoints, tmp_path, kind, name, tensor, message):
     with pytest.raises(ValueError, match=re.escape(message)):
-        load_model(edit_checkpoint(checkpoints[kind], tmp_path, {name: tensor}))
+        load_model(edit_checkpoint(checkpoints[kind], tmp_path, {}, added={name: tensor}))
 
 
-def shard(config, tensors, columns):
-    """One rank's columns of the projection named `down`."""
-    scheme = reader_for(config).scheme(Site("down", Kind.MLP, ("down",), False), Options())
-    staging, layer = Staging("down", "", scheme, columns, {None: "down"}, strict=True), torch.nn.Module()
-    staging.create(layer, [16], 1, torch.float32, loader=staging.receive)
-    for stored in scheme.tensors:
-        part = staging.receive(stored, tensors[f"down.{stored.name}"], 16, [None])
-        if stored.role is not Role.CHECK:
-            getattr(layer, stored.name).copy_(part)
-    return staging.take(layer).weight.dequantize()
-
-
-@pytest.mark.parametrize("group_size", [128, None])
-@pytest.mark.parametrize("ranks", [2, 4])
-def test_shards_that_cut_a_group_add_up_to_the_whole(group_size, ranks):
-    config, width = quantization_config(group_size=group_size, symmetric=False), 384 // ranks
-    tensors, whole = compress(
-        "down", torch.randn(16, 384, generator=torch.Generator().manual_seed(0)), config
-    )
-    shards = [shard(config, tensors, Columns(rank * width, width, 384)) for rank in range(ranks)]
-    torch.testing.assert_close(torch.cat(shards, 1), whole)
-
-
-def test_a_cut_that_no_group_size_fits_is_refused():
-    with pytest.raises(ValueError, match="shards of 48 columns cut the checkpoint's groups of 128"):
-        shard(quantization_config(), {}, Columns(48, 48, 384))
+@pytest.mark.cpu_mode
+@pytest.mark.parametrize("kind", ["float", "packed"])
+def test_a_truncated_shard_is_named(checkpoints, tmp_path, kind):
+    shard = edit_checkpoint(checkpoints[kind], tmp_path, {}) / "model.safetensors"
+    shard.write_bytes(shard.read_bytes()[:-100])
+    with pytest.raises(ValueError, match=r"model\.safetensors is missing, truncated or damaged"):
+        load_model(tmp_path)

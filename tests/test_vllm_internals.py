@@ -19,7 +19,6 @@ FUNCTIONS = {
     f"{_RUNNER}:_moe_forward": f"{_OP_INPUTS}, layer_name, hidden_dim_unpadded",
     f"{_RUNNER}:MoERunner._forward_impl": f"self, {_OP_INPUTS}",
     f"{_MOE}:RoutedExperts._expert_routing_tables": "self",
-    f"{_LAYERS}.quantization.compressed_tensors.compressed_tensors:_map_regex_target": "pattern, mapper",
     f"{_EXPERTS}._supports_current_device": None,
     f"{_EXPERTS}._supports_no_act_and_mul": None,
     f"{_EXPERTS}._supports_quant_scheme": None,
@@ -30,6 +29,7 @@ FUNCTIONS = {
 ATTRIBUTES = {
     "_forward_entry": f"{_RUNNER}:MoERunner.forward",
     "_input_quant_key": f"{_LAYERS}.fusion.quant_activation:get_input_quant_key",
+    "_use_min_latency_gemm": "vllm.model_executor.models.deepseek_v2:DeepSeekV2FusedQkvAProjLinear.forward",
 }
 
 

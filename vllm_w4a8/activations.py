@@ -1,10 +1,12 @@
 """Our side of vLLM's `QuantizedActivation` contract."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
-from vllm.model_executor.layers.fusion.quant_activation import QuantizedActivation
+from vllm import envs
+from vllm.model_executor.layers.fusion.quant_activation import QuantizedActivation, expose_input_quant_key
 from vllm.model_executor.layers.quantization.utils.quant_utils import (
     QuantKey,
     kFp8DynamicTokenSym,
@@ -32,6 +34,13 @@ class NormedActivation(QuantizedActivation):
     def shape(self) -> torch.Size:
         """Attention modules read this before they call their projection."""
         return self.orig_shape
+
+
+def expose_stock_key(linear: Any) -> None:
+    """vLLM's `fp8` method advertises its kernel's key only for block scales, though others take one too."""
+    kernel = getattr(getattr(linear, "quant_method", None), "fp8_linear", None)
+    if hasattr(kernel, "input_quant_key") and not envs.VLLM_BATCH_INVARIANT:
+        expose_input_quant_key(linear, kernel)
 
 
 def attach(x: Tensor, activation: QuantizedActivation) -> Tensor:

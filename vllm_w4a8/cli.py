@@ -3,12 +3,12 @@
 import argparse
 from collections.abc import Sequence
 
-from . import __version__, demo, tune
+from . import __version__, demo, inspection, tune
 from .quantize import command as quantize
 
 # Each module has a docstring, `add_arguments(parser)` and `run(arguments)`. It imports PyTorch and vLLM
 # only when it runs, so that `--help` answers at once.
-_COMMANDS = {"demo": demo, "tune": tune, "quantize": quantize}
+_COMMANDS = {"demo": demo, "inspect": inspection, "tune": tune, "quantize": quantize}
 
 
 def main(argv: Sequence[str] | None = None) -> None:

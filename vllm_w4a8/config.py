@@ -15,10 +15,22 @@ from .options import NAME
 class W4A8Config(QuantizationConfig):
     def __init__(self, quantization_config: dict[str, Any] | None = None) -> None:
         """vLLM passes nothing for a checkpoint that is not quantized."""
-        from .checkpoints import reader_for
-
         super().__init__()
-        self.reader = reader_for(quantization_config)
+        self.declared = quantization_config
+        self._open({})
+
+    def _open(self, headers: dict[str, Any]) -> None:
+        from .checkpoints.checkpoint import Checkpoint
+
+        self.checkpoint = None if self.declared is None else Checkpoint(self.declared, headers)
+
+    def maybe_update_config(
+        self, model_name: str, hf_config: Any = None, revision: str | None = None
+    ) -> None:
+        """Read the tensors' headers. For a float checkpoint that only checks the files already here."""
+        from .checkpoints.headers import read_headers
+
+        self._open(read_headers(model_name, revision, fetch=self.declared is not None))
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "W4A8Config":
@@ -48,15 +60,33 @@ class W4A8Config(QuantizationConfig):
         return []
 
     def apply_vllm_mapper(self, hf_to_vllm_mapper: Any) -> None:
-        from .vllm_internals import rename_pattern
-
-        self.reader.rename(
-            lambda name: hf_to_vllm_mapper.map_name(name) or name,
-            lambda pattern: rename_pattern(pattern, hf_to_vllm_mapper) or pattern,
-        )
+        if self.checkpoint:
+            self.checkpoint.rename(hf_to_vllm_mapper.map_name)
 
     def get_quant_method(self, layer: nn.Module, prefix: str) -> QuantizeMethodBase | None:
         from . import selection, startup
 
         startup.watch_for_models()
-        return selection.method_for(layer, prefix, self.reader, self.packed_modules_mapping)
+        return selection.method_for(layer, prefix, self.checkpoint, self.packed_modules_mapping)
+
+    def get_checkpoint_weight_mapper(self) -> Any:  # type: ignore[override]
+        """The base class's drops every `g_idx`, which would lose an activation order."""
+        from vllm.model_executor.models.utils import WeightsMapper
+
+        return WeightsMapper()
+
+    # vLLM asks the following on behalf of the layers that keep its own methods.
+
+    def get_cache_scale_mapper(self) -> Any:  # type: ignore[override]
+        from .selection import stock_config
+
+        cache = self.checkpoint and self.checkpoint.format.kv_cache
+        return (stock_config(cache) if cache else QuantizationConfig).get_cache_scale_mapper()
+
+    @property
+    def kv_cache_scheme(self) -> dict[str, Any] | None:
+        cache = self.checkpoint and self.checkpoint.format.kv_cache
+        return cache.config.get("kv_cache_scheme") if cache else None
+
+    def has_blocked_weights(self) -> bool:
+        return self.checkpoint is not None and self.checkpoint.has_blocked_weights()

@@ -17,12 +17,13 @@ from vllm.model_executor.model_loader.reload.layerwise import initialize_online_
 from vllm.platforms import current_platform
 
 from .activations import attached
-from .checkpoints.scheme import Int8Weight, Role
+from .checkpoints.scheme import Int8Weight
 from .kernels import ops, reference
+from .kernels.variants import InputMap
 from .method import W4A8Method
 from .options import NAME
 from .staging import Columns, Staging, kernel_weight, set_parameter
-from .vllm_internals import cutlass_scaled_mm, set_input_quant_key
+from .vllm_internals import cutlass_scaled_mm, forbid_weight_shortcut, set_input_quant_key
 
 _PREFIX = "weight_"
 
@@ -49,7 +50,8 @@ class W4A8LinearMethod(W4A8Method, LinearMethodBase):
         parts = dict(zip(self.stored_rows, names, strict=True))
         self.staging = Staging(self.site.name, "", self.scheme, columns, parts, self.strict)
         loader = MethodType(_load, layer)
-        self.staging.create(layer, [sum(output_partition_sizes)], len(parts), params_dtype, loader)
+        part_rows = output_partition_sizes if len(parts) > 1 else [sum(output_partition_sizes)]
+        self.staging.create(layer, [], part_rows, params_dtype, loader)
         # Given a key, vLLM feeds a down projection from CUDA kernels of its own.
         if not (self.reference and isinstance(layer, RowParallelLinear)):
             set_input_quant_key(layer, self.key)
@@ -66,6 +68,8 @@ class W4A8LinearMethod(W4A8Method, LinearMethodBase):
             self.scaled_mm = _SCALED_MM[self.backends()[0]]
         else:
             self.prepare(layer, _PREFIX, loaded.weight)
+        self.keep_inputs(layer, loaded.inputs)
+        forbid_weight_shortcut(layer)
         if loaded.input_scales is not None:  # fused parts share one input; the widest range clips none
             set_parameter(layer, "input_scale", loaded.input_scales.amax().reshape(1))
 
@@ -80,13 +84,14 @@ class W4A8LinearMethod(W4A8Method, LinearMethodBase):
 
     def _quantized(self, layer: Any, x: Any) -> tuple[Tensor, Tensor, torch.dtype]:
         ready = as_quantized_activation(x, self.key)
-        if ready is None and not self.scheme.static_input:
+        if ready is None and not self.scheme.static_input and not self.maps_inputs:
             twin = attached(x)  # a shared expert's input, quantized for the routed experts
             ready = twin if twin is not None and twin.quant_key == self.key else None
         if ready is not None:
             return ready.data, ready.scale, ready.orig_dtype
         static_scale = layer.input_scale if self.scheme.static_input else None
-        q, scale = ops.quantize(x, self.scheme.activation_dtype, static_scale, self.reference)
+        inputs = InputMap(layer.input_order, layer.input_factors) if self.maps_inputs else None
+        q, scale = ops.quantize(x, self.scheme.activation_dtype, static_scale, self.reference, inputs)
         return q, scale, x.dtype
 
 
@@ -115,10 +120,10 @@ def _load(layer: Any, param: Any, loaded_weight: Tensor, loaded_shard_id: Any = 
     else:
         parts = list(loaded_shard_id) if isinstance(loaded_shard_id, tuple) else [loaded_shard_id]
     tensor = method.staging.receive(stored, loaded_weight, sum(method.stored_rows[p] for p in parts), parts)
-    if stored.role is Role.INPUT_SCALE:
+    if stored.kept and not stored.has_rows:
         for part in parts:
-            param.data[every_part.index(part)].copy_(tensor[0])
-    elif stored.role is not Role.CHECK:
+            param.data[every_part.index(part)].copy_(tensor)
+    elif stored.kept:
         method.place_rows(param, tensor, *(() if loaded_shard_id is None else (loaded_shard_id,)))
 
 

@@ -1,15 +1,16 @@
 """What the linear and the MoE method have in common."""
 
-import torch
 from torch import nn
 from vllm.logger import init_logger
 
 from .activations import QUANT_KEYS
 from .checkpoints.scheme import Kind, Scheme, Site
 from .kernels import ops
+from .kernels.variants import InputMap
 from .kernels.weights import Int4Weight, WeightFormat
 from .options import NAME
-from .staging import store_kernel_weight
+from .staging import set_optional, store_kernel_weight
+from .vllm_internals import set_input_quant_key
 
 # Under `vllm`, so that it is printed and configured with vLLM's own log.
 logger = init_logger(f"vllm.{NAME}")
@@ -27,6 +28,9 @@ class W4A8Method:
         self.uses_meta_device = scheme.quantize is not None
         self.formats: dict[str, WeightFormat] = {}  # of the INT4 weights, by their parameters' prefix
         self.weight_count = 0  # on this rank
+        self.maps_inputs = False  # the input is scaled or reordered as it is quantized
+        self.gathers = False  # and in a way that a norm cannot do
+        self.notes: list[str] = []  # for the summary
 
     def prepare(self, layer: nn.Module, prefix: str, weight: Int4Weight, gated: bool = False) -> None:
         """Lay an INT4 weight out for the ops, and put it on the layer."""
@@ -42,14 +46,21 @@ class W4A8Method:
 
     def describe(self) -> str:
         """What the layer runs, for the start-up summary."""
-        scheme = self.scheme
-        byte = "INT8" if scheme.activation_dtype == torch.int8 else "FP8"
-        grouping = f"groups of {scheme.group_size}" if scheme.group_size else "per channel"
-        if any(form.exact for form in self.formats.values()):
-            grouping += ", exact scales"
-        scaling = "static" if scheme.static_input else "per token"
-        weights = "INT4" if scheme.weight_bits == 4 else byte
-        return f"{weights} ({grouping}) x {byte} ({scaling}) on {' and '.join(self.backends())}"
+        exact = ["exact scales"] if any(form.exact for form in self.formats.values()) else []
+        return f"{self.scheme.describe(*exact, *self.notes)} on {' and '.join(self.backends())}"
+
+    def keep_inputs(self, layer: nn.Module, inputs: InputMap) -> None:
+        """Put the input's map on the layer. Only a producer that knows of it may quantize for the layer."""
+        shared = inputs.shared()
+        set_optional(layer, "input_order", shared.order)
+        set_optional(layer, "input_factors", shared.factors)
+        self.maps_inputs, self.gathers = bool(shared), shared.gathers
+        if shared.order is not None:
+            self.notes.append("reordered inputs")
+        if shared.factors is not None:
+            self.notes.append("pre-quant scale" + (" for each expert" if len(shared.factors) > 1 else ""))
+        if shared:
+            set_input_quant_key(layer, None)
 
     def backends(self) -> list[str]:
         """What multiplies the layer's matrices. One with exact scales can differ from its neighbour."""

@@ -4,6 +4,7 @@ A layer with plain softmax routing takes the router's logits, through vLLM's mon
 top-k in its own kernel. Any other is a step of vLLM's modular kernel.
 """
 
+from dataclasses import replace
 from types import MethodType
 from typing import Any
 
@@ -20,19 +21,22 @@ from vllm.model_executor.model_loader.reload.layerwise import initialize_online_
 from vllm.v1.worker.workspace import current_workspace_manager
 
 from .activations import attached
-from .checkpoints.scheme import Role, Scheme, Site
+from .checkpoints.scheme import Role, Scheme, Site, Stored
+from .columns import gate_up_rows, take_rows
 from .kernels import ops
 from .kernels.routing import Chosen, Logits
+from .kernels.variants import Activation, InputMap, Variant
 from .kernels.weights import Int4Weight, KernelWeight, ceil_div
 from .method import W4A8Method, logger
-from .moe_features import need_for_router, unsupported_feature
+from .moe_features import activation_of, interleaves, need_for_router, unsupported_feature
 from .options import NAME
-from .staging import Columns, Staging, kernel_weight, set_parameter
+from .staging import Columns, Staging, kernel_weight, set_optional, set_parameter
 from .vllm_internals import ModularExperts, expert_routing_tables, set_input_quant_key
 
 _GATE_UP, _DOWN = "w13_", "w2_"
 # vLLM's shard ids: the matrix that each goes to, and its place among that matrix's stacked parts.
 _SHARDS = {"w1": (_GATE_UP, 0), "w3": (_GATE_UP, 1), "w2": (_DOWN, 0)}
+_BIAS = Stored("bias", Role.BIAS)
 
 _LOST_HAND_OVER = (
     f"{NAME}: tokens were moved between the norm and the experts, as data and sequence parallelism do, "
@@ -45,7 +49,15 @@ class W4A8MoEMethod(W4A8Method, FusedMoEMethodBase):
         if feature := unsupported_feature(layer):
             raise ValueError(f"{NAME} does not support {feature} ({site.name})")
         FusedMoEMethodBase.__init__(self, layer.moe_config)
+        if layer.apply_router_weight_on_input:  # static scales fit the weighted input, which we never make
+            scheme = scheme.per_token()
         W4A8Method.__init__(self, site, scheme, kernels, strict)
+        self.activation = activation_of(layer)
+        # Plain gated SiLU happens in the gate/up product. Anything else takes a kernel of its own.
+        self.plain = self.activation == Activation() and not (
+            self.moe.has_bias or layer.apply_router_weight_on_input
+        )
+        self.widest_input_scale = 0.0  # of the gates and ups of other ranks' experts
         self.need_for_router = need_for_router(layer, get_current_vllm_config())
         self.expects_hand_over = False  # a hoisted norm feeds this layer
         # Counted as Python runs, so a CUDA graph counts when it is captured and not when it is replayed.
@@ -63,16 +75,19 @@ class W4A8MoEMethod(W4A8Method, FusedMoEMethodBase):
         if hidden_size != self.moe.hidden_dim_unpadded:
             raise ValueError(f"{NAME} does not support an all-to-all back end that pads the hidden size")
         width = intermediate_size_per_partition
-        self.weight_count = num_experts * 3 * width * hidden_size
+        part_rows = {_GATE_UP: [width] * (1 + self.activation.gated), _DOWN: [hidden_size]}
+        self.weight_count = num_experts * (2 + self.activation.gated) * width * hidden_size
         columns = {
             _GATE_UP: Columns(0, hidden_size, hidden_size),
             _DOWN: Columns(self.moe.tp_rank * width, width, self.moe.intermediate_size),
         }
         self.stagings = {}
-        for prefix, rows, stacked in ((_GATE_UP, 2 * width, 2), (_DOWN, hidden_size, 1)):
+        for prefix, scheme in (_GATE_UP, self.scheme), (_DOWN, self.scheme.down or self.scheme):
+            if self.moe.has_bias:
+                scheme = replace(scheme, tensors=(*scheme.tensors, _BIAS))
             parts = _local_parts(layer, prefix)
-            staging = Staging(self.site.name, prefix, self.scheme, columns[prefix], parts, self.strict)
-            staging.create(layer, [num_experts, rows], stacked, params_dtype, MethodType(_load, layer))
+            staging = Staging(self.site.name, prefix, scheme, columns[prefix], parts, self.strict)
+            staging.create(layer, [num_experts], part_rows[prefix], params_dtype, MethodType(_load, layer))
             self.stagings[prefix] = staging
         set_input_quant_key(layer, self.key)
         if self.uses_meta_device:
@@ -81,12 +96,7 @@ class W4A8MoEMethod(W4A8Method, FusedMoEMethodBase):
     def process_weights_after_loading(self, layer: Any) -> None:
         if hasattr(layer, "w13_values"):  # vLLM calls this twice for a layer that is quantized on load
             return
-        gate_up_scales = self._prepare_matrix(layer, _GATE_UP)
-        down_scales = self._prepare_matrix(layer, _DOWN)
-        if gate_up_scales is not None and down_scales is not None:
-            # A token is quantized once for all its experts; the widest range clips for none of them.
-            set_parameter(layer, "w13_input_scale", gate_up_scales.amax().reshape(1))
-            set_parameter(layer, "w2_expert_input_scales", down_scales.flatten())
+        self._prepare_matrices(layer)
         self.moe_quant_config = config = self.get_fused_moe_quant_config(layer)
         gate_up, _ = self.weights(layer)
         if not self.need_for_router and not ops.fuses_top_k(gate_up, layer.global_num_experts, layer.top_k):
@@ -97,11 +107,39 @@ class W4A8MoEMethod(W4A8Method, FusedMoEMethodBase):
             assert dispatch is not None
             self.moe_kernel = mk.FusedMoEKernel(dispatch, W4A8Experts(self, layer, config))
 
-    def _prepare_matrix(self, layer: RoutedExperts, prefix: str) -> Tensor | None:
-        loaded = self.stagings[prefix].take(layer)
-        assert isinstance(loaded.weight, Int4Weight)
-        self.prepare(layer, prefix, loaded.weight, gated=prefix == _GATE_UP)
-        return loaded.input_scales
+    def _prepare_matrices(self, layer: Any) -> None:
+        """The down matrix first, because the gate and up rows take on the order of its columns."""
+        down = self.stagings[_DOWN].take(layer)
+        assert isinstance(down.weight, Int4Weight)
+        self.prepare(layer, _DOWN, down.weight)
+        order, factors, down_bias, down_scales = (
+            down.inputs.order,
+            down.inputs.factors,
+            down.bias,
+            down.input_scales,
+        )
+        del down
+        gate_up = self.stagings[_GATE_UP].take(layer)
+        weight, bias = gate_up.weight, gate_up.bias
+        assert isinstance(weight, Int4Weight)
+        if order is not None or interleaves(layer):
+            rows = gate_up_rows(weight, order, self.activation.gated, interleaves(layer))
+            weight = take_rows(weight, rows)
+            bias = None if bias is None else bias.gather(1, rows.clamp(min=0)) * (rows >= 0)
+        if self.plain and factors is not None:  # silu(gate) * up is linear in up, whose scales take them
+            weight.scales[:, weight.rows // 2 :] *= factors[..., None]
+        self.prepare(layer, _GATE_UP, weight, gated=self.plain)
+        self.formats[_DOWN] = self.formats.pop(_DOWN)  # listed in the order in which they run
+        self.keep_inputs(layer, gate_up.inputs)
+        if not self.plain:
+            set_optional(layer, "gate_up_bias", bias)
+            set_optional(layer, "down_bias", down_bias if self.moe.tp_rank == 0 else None)  # ranks are summed
+            set_optional(layer, "down_factors", factors)
+        if gate_up.input_scales is not None and down_scales is not None:
+            # A token is quantized once for all its experts; the widest range clips for none of them.
+            widest = gate_up.input_scales.amax().clamp(min=self.widest_input_scale)
+            set_parameter(layer, "w13_input_scale", widest.reshape(1))
+            set_parameter(layer, "w2_expert_input_scales", down_scales.flatten())
 
     def get_fused_moe_quant_config(self, layer: RoutedExperts) -> FusedMoEQuantConfig:
         """Tokens reach the experts unquantized, so vLLM's dispatch needs no types or scales of ours."""
@@ -109,7 +147,8 @@ class W4A8MoEMethod(W4A8Method, FusedMoEMethodBase):
 
     def describe(self) -> str:
         top_k = f"vLLM's top-k ({self.need_for_router})" if self.need_for_router else "fused top-k"
-        return f"{super().describe()} with {top_k}"
+        steps = [] if self.plain else [f"{self.moe.activation.value} in its own kernel"]
+        return f"{super().describe()} with {' and '.join((*steps, top_k))}"
 
     @property
     def is_monolithic(self) -> bool:
@@ -145,7 +184,7 @@ class W4A8MoEMethod(W4A8Method, FusedMoEMethodBase):
             activation=layer.activation,
             global_num_experts=layer.global_num_experts,
             expert_map=layer.expert_map,
-            apply_router_weight_on_input=False,
+            apply_router_weight_on_input=False,  # our op does that, on the products
             shared_experts=shared_experts,
             shared_experts_input=shared_experts_input,
         )
@@ -155,7 +194,9 @@ class W4A8MoEMethod(W4A8Method, FusedMoEMethodBase):
         return gate_up, down
 
     def scratch_bytes(self, layer: RoutedExperts, tokens: int) -> int:
-        return ops.moe_scratch_bytes(tokens, layer.top_k, *self.weights(layer), self.moe.in_dtype)
+        return ops.moe_scratch_bytes(
+            tokens, layer.top_k, *self.weights(layer), self.moe.in_dtype, self.gathers
+        )
 
     def run(
         self,
@@ -184,7 +225,15 @@ class W4A8MoEMethod(W4A8Method, FusedMoEMethodBase):
             down_input_scale=layer.w2_expert_input_scales if static else None,
             scratch=scratch,
             input_scale=layer.w13_input_scale if static and scale is None else None,
+            inputs=InputMap(layer.input_order, layer.input_factors)
+            if self.maps_inputs and scale is None
+            else None,
+            variant=None if self.plain else self._variant(layer),
         )
+
+    def _variant(self, layer: Any) -> Variant:
+        tensors = layer.gate_up_bias, layer.down_bias, layer.down_factors
+        return Variant(self.activation, *tensors, layer.apply_router_weight_on_input)
 
 
 class W4A8Experts(ModularExperts):
@@ -238,7 +287,7 @@ def _local_parts(layer: RoutedExperts, prefix: str) -> dict[tuple[int, str], str
         for expert in range(layer.global_num_experts)
         if layer.expert_map_manager.is_local_expert(expert)
         for shard, (matrix, _) in _SHARDS.items()
-        if matrix == prefix
+        if matrix == prefix and leaves[shard]
     }
 
 
@@ -252,20 +301,28 @@ def _load(
     return_success: bool = False,
 ) -> bool:
     """The weight loader, for one projection of one expert. vLLM's own can only cut tensors evenly."""
+    moe, method, stored = layer.moe_config, layer.quant_method, param.stored
+    prefix, place = _SHARDS[shard_id]
+    staging, rows = method.stagings[prefix], moe.intermediate_size if prefix == _GATE_UP else moe.hidden_dim
     local = layer.expert_map_manager.map_global_to_local(expert_id)
     if local == -1:
+        if stored.role is Role.INPUT_SCALE and prefix == _GATE_UP:  # every rank must quantize a token alike
+            scale = staging.read(stored, loaded_weight, rows, f"{layer.layer_name}.{expert_id}.{shard_id}")
+            method.widest_input_scale = max(method.widest_input_scale, scale.item())
         return False
-    moe, stored = layer.moe_config, param.stored
-    prefix, place = _SHARDS[shard_id]
-    rows = moe.intermediate_size if prefix == _GATE_UP else moe.hidden_dim
-    tensor = layer.quant_method.stagings[prefix].receive(stored, loaded_weight, rows, [(expert_id, shard_id)])
-    if stored.role is Role.INPUT_SCALE:
-        param.data[local, place].copy_(tensor[0])
-    elif stored.role is not Role.CHECK:
-        target = param.data[local]
-        if prefix == _GATE_UP:
-            target, tensor = target.chunk(2)[place], tensor.chunk(moe.tp_size)[moe.tp_rank]
-        target.copy_(tensor)
+    tensor = staging.receive(stored, loaded_weight, rows, [(expert_id, shard_id)])
+    if not stored.kept:
+        return True
+    target = param.data[local]
+    if not stored.has_rows:
+        target = target[place]
+    elif prefix == _GATE_UP and interleaves(layer):  # the two parts are halves of one interleaved matrix
+        offset = place * rows - moe.tp_rank * len(target)
+        target = target[max(offset, 0) : max(offset + rows, 0)]
+        tensor = tensor[max(-offset, 0) :][: len(target)]
+    elif prefix == _GATE_UP:
+        target, tensor = target.split(staging.part_rows)[place], tensor.chunk(moe.tp_size)[moe.tp_rank]
+    target.copy_(tensor)
     return True
 
 

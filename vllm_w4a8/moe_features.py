@@ -1,6 +1,8 @@
-"""Which features of a vLLM MoE layer the experts cannot run, and which keep top-k out of their kernels."""
+"""The features of a vLLM MoE layer: its activation, what is refused, and what keeps top-k with vLLM."""
 
 from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
 
 from vllm import envs
 from vllm.config import VllmConfig
@@ -9,21 +11,48 @@ from vllm.model_executor.layers.fused_moe.activation import MoEActivation
 from vllm.model_executor.layers.fused_moe.config import RoutingMethodType
 from vllm.model_executor.layers.fused_moe.modular_kernel import FusedMoEActivationFormat
 
+from .kernels.variants import Activation
+
 _SOFTMAX_TOP_K = (RoutingMethodType.Default, RoutingMethodType.RenormalizeNaive)
+
+# By the values of `MoEActivation`, with the parameters that vLLM gives each unless the model has others.
+_ACTIVATIONS = {
+    **{name: Activation(name) for name in ("silu", "gelu", "gelu_tanh", "relu2", "situ")},
+    **{f"{name}_no_mul": Activation(name, gated=False) for name in ("silu", "gelu", "gelu_tanh", "relu2")},
+    "swigluoai": Activation(alpha=1.702, beta=1.0, limit=7.0),
+    "swigluoai_uninterleave": Activation(),
+    "swiglustep": Activation(limit=7.0, clamps_result=True),
+}
+
+
+def activation_of(layer: RoutedExperts) -> Activation:
+    moe = layer.moe_config
+    given: dict[str, Any] = dict(limit=moe.swiglu_limit, alpha=moe.swiglu_alpha, beta=moe.swiglu_beta)
+    if moe.activation == MoEActivation.SITU:
+        given = dict(gate_cap=moe.activation_situ_beta)
+        if (moe.activation_situ_linear_beta or 0) > 0:
+            given["up_cap"] = moe.activation_situ_linear_beta
+    given = {key: float(value) for key, value in given.items() if value is not None}
+    return replace(_ACTIVATIONS[moe.activation.value], **given)
+
+
+def interleaves(layer: RoutedExperts) -> bool:
+    """Whether gate and up rows alternate in the checkpoint."""
+    return layer.moe_config.activation == MoEActivation.SWIGLUOAI
 
 
 def unsupported_feature(layer: RoutedExperts) -> str | None:
     moe, parallel = layer.moe_config, layer.moe_config.moe_parallel_config
-    silu = moe.activation == MoEActivation.SILU
     batched = moe.activation_format != FusedMoEActivationFormat.Standard
+    name, base = moe.activation.value, _ACTIVATIONS.get(moe.activation.value)
+    swiglu = base is not None and base.function == "silu" and base.gated
+    tuned = moe.swiglu_limit is not None or moe.swiglu_alpha not in (None, 1.0) or moe.swiglu_beta
     return _first(
         {
-            f"the expert activation {moe.activation.value!r}, only gated SiLU": not silu,
-            "a clamped expert activation (swiglu_limit)": moe.swiglu_limit is not None,
-            "swiglu_alpha": moe.swiglu_alpha not in (None, 1.0),
-            "swiglu_beta": moe.swiglu_beta not in (None, 0.0),
-            "expert bias": moe.has_bias,
-            "the router weight on the experts' input": layer.apply_router_weight_on_input,
+            f"the expert activation {name!r}": base is None,
+            f"swiglu_limit, swiglu_alpha or swiglu_beta with the activation {name!r}": tuned and not swiglu,
+            "the activation 'situ' without activation_situ_beta": name == "situ"
+            and not moe.activation_situ_beta,
             "shared experts fused into the routed ones": layer.expert_map_manager.num_fused_shared_experts,
             "LoRA in a model with quantized experts": moe.is_lora_enabled,
             f"--moe-backend {moe.moe_backend}: it brings its own kernels": moe.moe_backend != "auto",

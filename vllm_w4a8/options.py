@@ -21,10 +21,10 @@ _CHOICES: dict[str, tuple[object, ...]] = {
 
 @dataclass(frozen=True)
 class Options:
-    """The options of docs/options.md. None leaves the choice to the checkpoint's reader."""
+    """The options of docs/options.md. None leaves the choice to the checkpoint and the engine."""
 
     activations: str | None = None
-    hoist: bool = True
+    hoist: bool | None = None
     group_size: int | None = None
     attention_bits: int | None = None
     kernels: str = "auto"

@@ -50,7 +50,7 @@ def report(model: nn.Module) -> Report:
     methods: list[W4A8Method] = []
     held = sum(parameter.nbytes for parameter in model.parameters())
     floats = sum(parameter.numel() for parameter in model.parameters())  # the weights left unquantized
-    packed = 0
+    packed = others = 0  # others: the weights in vLLM's own schemes
     for name, layer in model.named_modules():
         if not isinstance(layer, LinearBase | RoutedExperts):
             continue
@@ -61,6 +61,13 @@ def report(model: nn.Module) -> Report:
             own = [p for key, p in layer.named_parameters() if not key.endswith("bias")]
             floats -= sum(parameter.numel() for parameter in own)
             packed += sum(f.packed_bytes for f in method.formats.values()) or sum(p.nbytes for p in own)
+            continue
+        if foreign := getattr(layer, "w4a8_foreign", None):
+            layers[kind_of(layer, name)][foreign] += 1
+            own = list(layer.parameters())
+            floats -= sum(parameter.numel() for parameter in own)
+            packed += sum(parameter.nbytes for parameter in own)
+            others += _weight_count(layer)
             continue
         layers[kind_of(layer, name)]["unquantized"] += 1
         if isinstance(layer, LinearBase):
@@ -75,7 +82,7 @@ def report(model: nn.Module) -> Report:
         norms_hoisted=norms_hoisted,
         bytes_held=held,
         bytes_packed=packed + floats * _HALF,
-        bytes_unquantized=(sum(method.weight_count for method in methods) + floats) * _HALF,
+        bytes_unquantized=(sum(method.weight_count for method in methods) + others + floats) * _HALF,
         moe_calls=sum(method.calls for method in experts),
         moe_hand_overs=sum(method.hand_overs for method in experts),
     )
@@ -83,6 +90,11 @@ def report(model: nn.Module) -> Report:
 
 def _weights_held_elsewhere(linear: Any) -> int:
     """On a CPU, vLLM may empty an unquantized linear's parameter and keep the weight for itself."""
-    if linear.weight.numel():
-        return 0
-    return sum(linear.output_partition_sizes) * getattr(linear, "input_size_per_partition", linear.input_size)
+    return 0 if linear.weight.numel() else _weight_count(linear)
+
+
+def _weight_count(layer: Any) -> int:
+    if isinstance(layer, RoutedExperts):
+        matrices = layer.local_num_experts * (2 + layer.moe_config.is_act_and_mul)
+        return matrices * layer.hidden_size * layer.intermediate_size_per_partition
+    return sum(layer.output_partition_sizes) * getattr(layer, "input_size_per_partition", layer.input_size)

@@ -1,35 +1,48 @@
 """Chooses each layer's method from the checkpoint, the options and the device."""
 
+import copy
 from collections.abc import Mapping, Sequence
 
 import torch
 from torch import nn
 from vllm.config import CUDAGraphMode, VllmConfig, get_current_vllm_config
+from vllm.model_executor.layers.attention import Attention, MLAAttention
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
-from vllm.model_executor.layers.quantization.base_config import QuantizeMethodBase
+from vllm.model_executor.layers.quantization import get_quantization_config
+from vllm.model_executor.layers.quantization.base_config import QuantizationConfig, QuantizeMethodBase
+from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 from vllm.platforms import current_platform
 
-from .checkpoints.scheme import Kind, Reader, Scheme, Site
+from .checkpoints.checkpoint import Checkpoint
+from .checkpoints.names import needs_floats
+from .checkpoints.scheme import Foreign, Kind, Scheme, Site
+from .checkpoints.unquantized import UnquantizedReader
 from .linear import W4A8LinearMethod
+from .method import logger
 from .moe import W4A8MoEMethod
 from .options import NAME, Options
 from .sites import checkpoint_parts, kind_of
 
 
 def method_for(
-    layer: nn.Module, name: str, reader: Reader, fusions: Mapping[str, Sequence[str]]
+    layer: nn.Module, name: str, checkpoint: Checkpoint | None, fusions: Mapping[str, Sequence[str]]
 ) -> QuantizeMethodBase | None:
-    """Our method, or what vLLM takes to mean that the layer stays unquantized."""
+    """Our method, one of vLLM's, or what vLLM takes to mean that the layer stays unquantized."""
     if not isinstance(layer, LinearBase | RoutedExperts):
-        return None
+        return _method_for_other(layer, name, checkpoint) if checkpoint else None
     config = get_current_vllm_config()
     options = Options.parse(config.additional_config)
-    site = Site(
-        name, kind_of(layer, name), checkpoint_parts(layer, name, fusions), config.model_config.is_moe
-    )
-    scheme = None if site.kind is Kind.ROUTER else reader.scheme(site, options)
+    has_bias = layer.has_bias if isinstance(layer, LinearBase) else layer.moe_config.has_bias
+    parts = checkpoint_parts(layer, name, fusions)
+    site = Site(name, kind_of(layer, name), parts, config.model_config.is_moe, has_bias)
+    scheme = (checkpoint or UnquantizedReader()).scheme(site, options)
+    if isinstance(scheme, Foreign):
+        return _foreign_method(layer, name, scheme)
     if scheme is None:
+        fused = checkpoint and site.kind is not Kind.ROUTER and not needs_floats(name)
+        if checkpoint and fused and checkpoint.widened.intersection(checkpoint.modules_of(site)):
+            logger.warning("%s: the parts of %s differ in their schemes, so it runs at 16 bits", NAME, name)
         return UnquantizedLinearMethod() if isinstance(layer, LinearBase) else None
     kernels = "reference" if current_platform.is_cpu() else options.kernels
     if not current_platform.is_cpu():
@@ -38,6 +51,26 @@ def method_for(
     if isinstance(layer, RoutedExperts):
         return W4A8MoEMethod(layer, site, scheme, kernels, strict)
     return W4A8LinearMethod(site, scheme, kernels, strict)
+
+
+def stock_config(scheme: Foreign) -> QuantizationConfig:
+    """vLLM's own config for a scheme. Some of those change the dict that they are given."""
+    return get_quantization_config(scheme.method).from_config(copy.deepcopy(scheme.config))
+
+
+def _foreign_method(layer: nn.Module, name: str, scheme: Foreign) -> QuantizeMethodBase | None:
+    stock = stock_config(scheme)
+    vars(layer).update(quant_config=stock, w4a8_foreign=scheme.describe())
+    return stock.get_quant_method(layer, name)
+
+
+def _method_for_other(layer: nn.Module, name: str, checkpoint: Checkpoint) -> QuantizeMethodBase | None:
+    if isinstance(layer, Attention | MLAAttention) and (cache := checkpoint.format.kv_cache):
+        return stock_config(cache).get_quant_method(layer, name)
+    if isinstance(layer, VocabParallelEmbedding) and (module := checkpoint.in_model.get(name)):
+        scheme = checkpoint.scheme_of(module)
+        return _foreign_method(layer, name, scheme) if isinstance(scheme, Foreign) else None
+    return None
 
 
 def _check_gpu(config: VllmConfig, scheme: Scheme, reference: bool) -> None:

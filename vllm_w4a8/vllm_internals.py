@@ -55,8 +55,7 @@ def run_moe(
     return runner._forward_impl(x, router_logits, shared_input, input_ids)
 
 
-def rename_pattern(pattern: str, mapper: Any) -> str | None:
-    """A regular expression over a checkpoint's module names, rewritten for the model's."""
-    from vllm.model_executor.layers.quantization.compressed_tensors import compressed_tensors
-
-    return compressed_tensors._map_regex_target(pattern, mapper)
+def forbid_weight_shortcut(linear: nn.Module) -> None:
+    """DeepSeek's fused projection bypasses its method on Hopper if it saw a bfloat16 `weight` being made."""
+    if hasattr(linear, "_use_min_latency_gemm"):
+        vars(linear)["_use_min_latency_gemm"] = False

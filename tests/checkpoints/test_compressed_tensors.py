@@ -17,7 +17,7 @@ from tests.support.compressed import (
 from tests.support.engine import prompt_logprobs
 from tests.support.models import load_reference, random_tokens, reference_logprobs, write_model
 from tests.support.plugin import distance, load_model, w4a8_engine
-from vllm_w4a8.checkpoints import reader_for
+from vllm_w4a8.checkpoints.checkpoint import Checkpoint
 from vllm_w4a8.checkpoints.scheme import Kind, Site
 from vllm_w4a8.options import Options
 from vllm_w4a8.report import report
@@ -108,34 +108,38 @@ def changed(weights=None, group=None, **top):
 @pytest.mark.parametrize(
     ("config", "message"),
     [
-        (changed(dict(num_bits=8)), "8-bit int weights"),
-        (changed(dict(type="float")), "4-bit float weights"),
         (changed(dict(group_size=48)), "group_size 48"),
         (changed(dict(strategy="tensor", group_size=None)), "weight strategy 'tensor'"),
-        (changed(dict(actorder="group")), "actorder='group'"),
-        (changed(group=dict(input_activations=INT8_PER_TOKEN | dict(num_bits=4))), "4-bit input activations"),
+        (changed(group=dict(input_activations=INT8_PER_TOKEN | dict(num_bits=4))), "INT4 input activations"),
         (changed(group=dict(input_activations=INT8_STATIC | dict(symmetric=False))), "asymmetric input"),
         (changed(group=dict(input_activations=INT8_STATIC | dict(dynamic=True))), "input strategy 'tensor'"),
         (changed(group=dict(output_activations=INT8_STATIC)), "output_activations"),
         (changed(format="marlin-24"), "format 'marlin-24'"),
-        (changed(kv_cache_scheme=FP8_STATIC), "kv_cache_scheme"),
+        (changed(transform_config={"config_groups": {}}), "transform_config"),
+        (changed(dict(symmetric="no")), "symmetric='no'"),
         (changed(config_groups={}), "no config_groups"),
-        (changed(ignore=["re:("]), "the invalid pattern 're:('"),
+        (changed(ignore=["re:("]), "the invalid pattern '('"),
     ],
 )
 def test_what_cannot_be_served_is_refused_by_name(config, message):
     with pytest.raises(ValueError, match=re.escape(message)):
-        reader_for(config)
+        Checkpoint(config).scheme(QKV, Options())
 
 
 QKV = Site("attn.qkv_proj", Kind.ATTENTION, ("attn.q_proj", "attn.k_proj", "attn.v_proj"), False)
 
 
-def test_fused_projections_must_share_a_scheme():
+def test_fused_projections_must_share_a_scheme_if_their_tensors_are_unknown():
     with pytest.raises(ValueError, match=r"different schemes for attn\.q_proj and attn\.k_proj"):
-        reader_for(quantization_config(ignore=["attn.k_proj"])).scheme(QKV, Options())
+        Checkpoint(quantization_config(ignore=["attn.k_proj"])).scheme(QKV, Options())
 
 
 def test_options_for_float_checkpoints_are_refused():
     with pytest.raises(ValueError, match="'group_size' is for unquantized checkpoints"):
-        reader_for(quantization_config()).scheme(QKV, Options(group_size=64))
+        Checkpoint(quantization_config()).scheme(QKV, Options(group_size=64))
+
+
+def test_activations_that_we_lack_can_be_overridden():
+    config = quantization_config(inputs=INT8_STATIC | dict(symmetric=False))
+    scheme = Checkpoint(config).scheme(QKV, Options(activations="int8"))
+    assert scheme.describe() == "INT4 (groups of 128) x INT8 (per token)"

@@ -99,7 +99,7 @@ def test_another_architecture_runs_unhoisted_and_says_so(tmp_path):
         logprobs, counts, summary = run(write_model(tmp_path, "qwen2"))
     assert logprobs.isfinite().all()
     assert (summary.norms_hoisted, counts["fused"], counts["separate"]) == (0, 0, 4 * LAYERS)
-    assert "norms hoisted: 0 of 4 (no decoder layer of a known architecture" in log.getvalue()
+    assert "norms hoisted: 0 of 4 (the architecture is not one that the plugin hoists)" in log.getvalue()
 
 
 def test_a_lost_hand_over_is_logged_once_and_changes_no_result(tmp_path):

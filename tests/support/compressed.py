@@ -96,9 +96,11 @@ def write_checkpoint(directory, model_config, tensors) -> Path:
     return directory
 
 
-def edit_checkpoint(source, directory, changes) -> Path:
+def edit_checkpoint(source, directory, changes, added=None) -> Path:
     """A copy of a checkpoint with some tensors replaced, or with None, removed."""
     tensors = read_tensors(source)
     assert changes.keys() <= tensors.keys()
-    tensors = {key: tensor for key, tensor in (tensors | changes).items() if tensor is not None}
+    tensors = {
+        key: tensor for key, tensor in (tensors | changes | (added or {})).items() if tensor is not None
+    }
     return write_checkpoint(directory, json.loads(Path(source, "config.json").read_text()), tensors)

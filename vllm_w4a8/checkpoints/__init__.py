@@ -1,25 +1,46 @@
-"""One reader for each checkpoint format."""
+"""One reader for each checkpoint format. Nothing here imports vLLM."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 from ..options import NAME
-from .compressed_tensors import CompressedTensorsReader
-from .scheme import Reader
-from .unquantized import UnquantizedReader
+from .auto_round import AutoRound
+from .awq import Awq
+from .compressed_tensors import CompressedTensors
+from .fp8 import Fp8
+from .gptq import Gptq
+from .modelopt import ModelOpt, flattened
+from .scheme import Format
+from .w4afp8 import W4AFp8
 
 # Keyed by `quant_method` in the checkpoint's `quantization_config`.
-_READERS: dict[str, Callable[[dict[str, Any]], Reader]] = {"compressed-tensors": CompressedTensorsReader}
+_FORMATS: dict[str, Callable[[dict[str, Any], Collection[str]], Format]] = {
+    "compressed-tensors": CompressedTensors,
+    "gptq": Gptq,
+    "awq": Awq,
+    "auto-round": AutoRound,
+    "w4afp8": W4AFp8,
+    "modelopt": ModelOpt,
+    "fp8": Fp8,
+}
 
 
-def reader_for(quantization_config: dict[str, Any] | None) -> Reader:
-    """The reader of a checkpoint with this `quantization_config`."""
-    if quantization_config is None:
-        return UnquantizedReader()
-    method = quantization_config.get("quant_method")
-    if method not in _READERS:
-        raise ValueError(
-            f"{NAME} cannot read a checkpoint with quant_method {method!r}. It reads unquantized and "
-            f"{', '.join(_READERS)} checkpoints; without --quantization, vLLM uses its own method."
+def format_name(config: dict[str, Any]) -> str:
+    fields = flattened(config)
+    if algorithm := fields.get("quant_algo"):
+        # NVIDIA's script for w4afp8 leaves only this word; ModelOpt's own mixtures list their layers.
+        return (
+            "w4afp8" if algorithm == "MIXED_PRECISION" and not fields.get("quantized_layers") else "modelopt"
         )
-    return _READERS[method](quantization_config)
+    return str(config.get("quant_method")).lower().replace("_", "-")
+
+
+def format_of(config: dict[str, Any], tensors: Collection[str] = ()) -> Format:
+    """The reader of a checkpoint with this `quantization_config` and these tensors."""
+    if (name := format_name(config)) not in _FORMATS:
+        raise ValueError(
+            f"{NAME} cannot read a checkpoint with quant_method {config.get('quant_method')!r}. It reads "
+            f"unquantized and {', '.join(_FORMATS)} checkpoints. "
+            "Without --quantization, vLLM uses its own method."
+        )
+    return _FORMATS[name](config, tensors)

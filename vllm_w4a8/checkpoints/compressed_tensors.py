@@ -1,216 +1,156 @@
-"""compressed-tensors checkpoints with INT4 weights: W4A8 and W4A16, packed or one value to a byte."""
+"""compressed-tensors: INT4 packed eight to a word or one to a byte. Its other schemes go to vLLM.
 
-import re
-from dataclasses import dataclass
-from functools import partial
-from typing import Any, NoReturn
+The config is read here and not by the library, which has dropped activation ordering by group.
+"""
+
+from collections.abc import Collection
+from dataclasses import replace
+from typing import Any
 
 import torch
-from compressed_tensors.quantization import QuantizationArgs, QuantizationScheme
 from torch import Tensor
 
-from ..kernels.weights import SYMMETRIC_ZERO, ceil_div, pack_nibbles, unpack_nibbles
-from ..options import ACTIVATION_DTYPES, NAME, Options
-from .scheme import Renamer, Role, Scheme, Site, Stored, expect
+from ..kernels.weights import SYMMETRIC_ZERO, pack_nibbles
+from . import common
+from .common import field, refuse
+from .scheme import Foreign, Matrix, Role, Scheme, Stored
 
-_PACKED = "pack-quantized"
-_UNPACKED = ("int-quantized", "naive-quantized")
+_METHOD = "compressed-tensors"
+_PACKED, _UNPACKED = "pack-quantized", ("int-quantized", "naive-quantized")
 _REGEX = "re:"
 
 
-@dataclass(frozen=True)
-class _Group:
-    """All that matters here about one entry of `config_groups`."""
+class CompressedTensors:
+    def __init__(self, config: dict[str, Any], tensors: Collection[str] = ()) -> None:
+        sparsity = field(config, "sparsity_config", {}).get("format", "dense")
+        if config.get("transform_config") or sparsity != "dense":
+            refuse("transform_config" if sparsity == "dense" else "sparsity_config")
+        self.schemes: dict[str, Scheme | Foreign] = {}
+        groups = field(config, "config_groups", {})
+        for name in groups:
+            group = field(groups, name, {})
+            if field(group, "weights", {}):  # one without is for attention's own inputs
+                self.schemes |= dict.fromkeys(common.names(group, "targets"), _scheme(name, group, config))
+        if not self.schemes:
+            refuse("no config_groups that quantize weights")
+        self.ignored, self.targeted = _Matcher(common.names(config, "ignore")), _Matcher(self.schemes)
+        cache = config.get("kv_cache_scheme")
+        self.kv_cache = _foreign(config, {}, "KV cache", kv_cache_scheme=cache) if cache else None
 
-    packed: bool
-    symmetric: bool
-    group_size: int | None
-    activations: str | None
-    static_input: bool
+    def covers(self, module: str) -> bool:
+        return not self.ignored(module) and self.targeted(module) is not None
 
-
-class CompressedTensorsReader:
-    def __init__(self, config: dict[str, Any]) -> None:
-        for field in ("kv_cache_scheme", "sparsity_config", "transform_config"):
-            if config.get(field):
-                _refuse(field)
-        if not config.get("config_groups"):
-            _refuse("no config_groups")
-        self.ignore: list[str] = list(config.get("ignore") or ())
-        self.targets: dict[str, _Group] = {}
-        for name, entry in config["config_groups"].items():
-            group = _parse_group(name, entry, config.get("format"))
-            self.targets |= dict.fromkeys(entry["targets"], group)
-        for target in (*self.ignore, *self.targets):
-            if target.startswith(_REGEX):
-                try:
-                    re.compile(target.removeprefix(_REGEX))
-                except re.error as error:
-                    _refuse(f"the invalid pattern {target!r} ({error})")
-
-    def rename(self, name: Renamer, pattern: Renamer) -> None:
-        def renamed(target: str) -> str:
-            if target.startswith(_REGEX):
-                return _REGEX + pattern(target.removeprefix(_REGEX))
-            return name(target) if "." in target else target
-
-        self.ignore = [renamed(target) for target in self.ignore]
-        self.targets = {renamed(target): group for target, group in self.targets.items()}
-
-    def scheme(self, site: Site, options: Options) -> Scheme | None:
-        for key in ("group_size", "attention_bits"):
-            if getattr(options, key) is not None:
-                raise ValueError(f"{NAME}: option {key!r} is for unquantized checkpoints; this one fixes it")
-        group = self._group_of(site)
-        if group is None:
-            return None
-        activations = options.activations or group.activations or "int8"
-        # Scales calibrated for one type say little about another, so an override makes them dynamic.
-        static = group.static_input and activations == group.activations
-        return Scheme(_stored(group), 4, group.group_size, ACTIVATION_DTYPES[activations], static)
-
-    def _group_of(self, site: Site) -> _Group | None:
-        ignored, targeted = _Matcher(self.ignore), _Matcher(list(self.targets))
-        examples: dict[_Group | None, str] = {}
-        for part in site.parts:
-            target = None if ignored(part, site.name) else targeted(part, site.name)
-            examples.setdefault(self.targets[target] if target else None, part)
-        if len(examples) > 1:
-            _refuse(f"different schemes for {' and '.join(examples.values())}, which vLLM runs as one layer")
-        return next(iter(examples))
+    def scheme(self, module: str) -> Scheme | Foreign:
+        if target := self.targeted(module):
+            return self.schemes[target]
+        # transformers renames modules as it saves them, and the targets keep the names that they had.
+        first, *others = self.schemes.values()
+        if any(other != first for other in others):
+            refuse(f"quantized tensors for {module}, which no config group targets", "Add it to its group.")
+        return first
 
 
 class _Matcher:
     """Finds a module's target as compressed-tensors does: by name, then by pattern, then by class."""
 
-    def __init__(self, targets: list[str]) -> None:
+    def __init__(self, targets: Collection[str]) -> None:
         self.names = set(targets)
-        self.patterns = {
-            t: re.compile(t.removeprefix(_REGEX)) for t in sorted(targets) if t.startswith(_REGEX)
-        }
+        self.patterns = {t: common.pattern(t[len(_REGEX) :]) for t in sorted(targets) if t.startswith(_REGEX)}
 
-    def __call__(self, part: str, fused: str) -> str | None:
-        for name in (part, fused):
-            if name in self.names:
-                return name
-            for target, pattern in self.patterns.items():
-                if pattern.match(name):
-                    return target
-        return "Linear" if "Linear" in self.names else None
+    def __call__(self, module: str) -> str | None:
+        if module in self.names:
+            return module
+        by_class = "Linear" if "Linear" in self.names else None
+        return next((target for target, pattern in self.patterns.items() if pattern.match(module)), by_class)
 
 
-def _refuse(what: str) -> NoReturn:
-    raise ValueError(
-        f"{NAME} cannot serve a compressed-tensors checkpoint with {what}. "
-        "Without --quantization, vLLM uses its own method."
+def _scheme(name: str, group: dict[str, Any], config: dict[str, Any]) -> Scheme | Foreign:
+    weights, inputs = group["weights"], field(group, "input_activations", {})
+    if _type(weights) != "INT4":
+        label = f"{_type(weights)} x {_type(inputs) if inputs else '16 bits'}"
+        label = f"block {label}" if _strategy(weights) == "block" else label
+        return _foreign(config, {"all": group | {"targets": ["Linear"]}}, label)
+    where, form, strategy = (
+        f"in config group {name!r}",
+        group.get("format") or config.get("format"),
+        _strategy(weights),
     )
-
-
-def _parse_group(name: str, entry: Any, default_format: str | None) -> _Group:
-    weights = entry.get("weights") if isinstance(entry, dict) else None
-    if not isinstance(weights, dict):
-        _refuse(f"no weights in config group {name!r}")
-    # Checked first, because the library refuses these with less to say.
-    if weights.get("actorder") in (True, "group", "dynamic"):
-        _refuse(f"activation ordering (actorder={weights['actorder']!r}) in config group {name!r}")
-    try:
-        scheme = QuantizationScheme.model_validate(entry)
-    except (ValueError, NotImplementedError) as error:
-        _refuse(f"an invalid config group {name!r}: {error}")
-    form, inputs = scheme.format or default_format, scheme.input_activations
-    if fault := _weight_fault(scheme.weights) or _input_fault(inputs):
-        _refuse(f"{fault} in config group {name!r}")
-    if scheme.output_activations is not None:
-        _refuse(f"output_activations in config group {name!r}")
+    if weights.get("dynamic") or strategy not in ("group", "channel"):
+        refuse(f"weight strategy {strategy!r} (dynamic={weights.get('dynamic')}) {where}")
+    if group.get("output_activations"):
+        refuse(f"output_activations {where}")
     if form != _PACKED and form not in _UNPACKED:
-        _refuse(f"format {form!r} in config group {name!r}")
-    return _Group(
-        packed=form == _PACKED,
-        symmetric=scheme.weights.symmetric,
-        group_size=scheme.weights.group_size if scheme.weights.strategy == "group" else None,
-        activations=None if inputs is None else "int8" if inputs.type == "int" else "fp8",
-        static_input=inputs is not None and not inputs.dynamic,
-    )
+        refuse(f"format {form!r} {where}")
 
-
-def _weight_fault(weights: QuantizationArgs) -> str | None:
-    if (weights.type, weights.num_bits) != ("int", 4):
-        return f"{weights.num_bits}-bit {weights.type} weights"
-    if weights.dynamic or weights.strategy not in ("group", "channel"):
-        return f"weight strategy {_strategy(weights)}"
-    if weights.strategy == "group" and weights.group_size % 32:
-        return f"group_size {weights.group_size}, not a multiple of 32,"
-    return None
-
-
-def _input_fault(inputs: QuantizationArgs | None) -> str | None:
-    if inputs is None:
-        return None
-    if inputs.num_bits != 8:
-        return f"{inputs.num_bits}-bit input activations"
-    if not inputs.symmetric:
-        return "asymmetric input activations"
-    if (inputs.strategy, inputs.dynamic) not in (("token", True), ("tensor", False)):
-        return f"input strategy {_strategy(inputs)}"
-    return None
-
-
-def _strategy(args: QuantizationArgs) -> str:
-    return f"'{getattr(args.strategy, 'value', args.strategy)}' (dynamic={args.dynamic})"
-
-
-def _stored(group: _Group) -> tuple[Stored, ...]:
-    tensors = [Stored("weight_scale", Role.SCALES, partial(_scales, group))]
-    if group.packed:
-        tensors += [
-            Stored("weight_packed", Role.CODES, _packed_codes),
-            Stored("weight_shape", Role.CHECK, _shape),
-        ]
+    symmetric = field(weights, "symmetric", True)
+    if form == _PACKED:
+        codes = Stored("weight_packed", Role.CODES, torch.int32, common.codes_along_columns, (1, 8))
+        zeros = Stored("weight_zero_point", Role.ZEROS, torch.int32, common.nibbles_along_rows, (8, 1))
     else:
-        tensors.append(Stored("weight", Role.CODES, _unpacked_codes))
-    if not group.symmetric:
-        tensors.append(Stored("weight_zero_point", Role.ZEROS, partial(_zeros, group)))
-    if group.static_input:
-        tensors.append(Stored("input_scale", Role.INPUT_SCALE, _input_scale))
-    return tuple(tensors)
+        codes = Stored("weight", Role.CODES, torch.int8, _unpacked_codes)
+        zeros = Stored("weight_zero_point", Role.ZEROS, torch.int8, _unsigned)
+    tensors = [
+        codes,
+        Stored("weight_scale", Role.SCALES),
+        Stored(zeros.name, Role.OTHER, decode=_no_offsets, kept=False) if symmetric else zeros,
+        Stored("weight_shape", Role.OTHER, decode=_shape, kept=False),
+        common.group_index("weight_g_idx", weights.get("actorder") in (True, "group", "dynamic")),
+    ]
+    fault = _input_fault(inputs)
+    if inputs and not inputs.get("dynamic"):
+        unused = Stored("input_scale", Role.OTHER, kept=False)
+        offsets = Stored("input_zero_point", Role.OTHER, decode=_no_offsets, kept=False)
+        tensors += [unused, replace(unused, name=offsets.name)] if fault else [common.INPUT_SCALE, offsets]
+    size = common.group_size(weights, default=0) if strategy == "group" else None
+    dtype = common.FP8 if inputs and _type(inputs) == "FP8" else torch.int8
+    return Scheme(tuple(tensors), 4, size, dtype, input_fault=fault and f"{fault} {where}")
 
 
-def _groups(group: _Group, columns: int) -> int:
-    return ceil_div(columns, group.group_size or columns)
+def _foreign(config: dict[str, Any], groups: dict[str, Any], label: str, **fields: Any) -> Foreign:
+    fields = dict(config_groups=groups, ignore=[], kv_cache_scheme=None, sparsity_config={}) | fields
+    return Foreign(_METHOD, config | fields, label)
 
 
-def _scales(group: _Group, tensor: Tensor, rows: int, columns: int) -> Tensor:
-    return expect(tensor, (rows, _groups(group, columns)))
+def _type(arguments: dict[str, Any]) -> str:
+    kind = "INT" if field(arguments, "type", "int").lower() == "int" else "FP"
+    return f"{kind}{field(arguments, 'num_bits', 8)}"
 
 
-def _packed_codes(tensor: Tensor, rows: int, columns: int) -> Tensor:
-    words = expect(tensor, (rows, ceil_div(columns, 8)), torch.int32)
-    return words.contiguous().view(torch.uint8)[:, : ceil_div(columns, 2)]
+def _strategy(arguments: dict[str, Any]) -> str:
+    size = field(arguments, "group_size", 0)
+    return field(arguments, "strategy", "group" if size > 0 else "channel" if size else "tensor")
 
 
-def _unpacked_codes(tensor: Tensor, rows: int, columns: int) -> Tensor:
-    return pack_nibbles(_unsigned(expect(tensor, (rows, columns), torch.int8)))
+def _input_fault(inputs: dict[str, Any]) -> str | None:
+    if not inputs:
+        return None
+    if _type(inputs) not in ("INT8", "FP8"):
+        return f"{_type(inputs)} input activations"
+    if not field(inputs, "symmetric", True):
+        return "asymmetric input activations"
+    strategy, dynamic = _strategy(inputs), bool(inputs.get("dynamic"))
+    if (strategy, dynamic) not in (("token", True), ("tensor", False)):
+        return f"input strategy {strategy!r} (dynamic={dynamic})"
+    return None
 
 
-def _zeros(group: _Group, tensor: Tensor, rows: int, columns: int) -> Tensor:
-    groups = _groups(group, columns)
-    if not group.packed:
-        return _unsigned(expect(tensor, (rows, groups), torch.int8))
-    words = expect(tensor, (ceil_div(rows, 8), groups), torch.int32)  # packed along the rows
-    return unpack_nibbles(words.T.flatten().view(torch.uint8).view(groups, -1), rows).T
+def _unpacked_codes(values: Tensor, matrix: Matrix) -> Tensor:
+    return pack_nibbles(_unsigned(values, matrix))
 
 
-def _unsigned(values: Tensor) -> Tensor:
+def _unsigned(values: Tensor, matrix: Matrix) -> Tensor:
     if values.min() < -8 or values.max() > 7:
         raise ValueError("it holds values outside -8..7")
     return (values + SYMMETRIC_ZERO).view(torch.uint8)
 
 
-def _shape(tensor: Tensor, rows: int, columns: int) -> Tensor:
-    if tensor.tolist() != [rows, columns]:
-        raise ValueError(f"it says {tensor.tolist()}, but the model's config gives {[rows, columns]}")
+def _no_offsets(offsets: Tensor, matrix: Matrix) -> Tensor:
+    packed = offsets.dtype == torch.int32 and offsets.ndim == 2
+    common.symmetric_zeros(common.nibbles_along_rows(offsets, matrix) if packed else offsets.float() + 8)
+    return offsets
+
+
+def _shape(tensor: Tensor, matrix: Matrix) -> Tensor:
+    if tensor.tolist() != [matrix.rows, matrix.columns]:
+        raise ValueError(f"it says {tensor.tolist()}, but the model's config gives {list(matrix[:2])}")
     return tensor
-
-
-def _input_scale(tensor: Tensor, rows: int, columns: int) -> Tensor:
-    return expect(tensor.flatten(), (1,))

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..kernels.weights import SYMMETRIC_ZERO, Int4Weight, ceil_div, pack_nibbles
 from ..options import ACTIVATION_DTYPES, Options
-from .scheme import Int8Weight, Kind, Renamer, Role, Scheme, Site, Stored, expect
+from .scheme import Int8Weight, Kind, Role, Scheme, Site, Stored
 
 GROUP_SIZE = 128
 ATTENTION_BITS = 8
@@ -17,14 +17,14 @@ _REACHES = (7.0, 7.4, 7.7, 8.0, 8.3, 8.6, 9.0, 9.5, 10.2)
 # Weights searched at once: what a CPU's cache holds, and enough to hide a GPU's launches.
 _CPU_CHUNK, _GPU_CHUNK = 2**18, 2**23
 
-_WEIGHT = Stored("weight", Role.FLOATS, lambda tensor, rows, columns: expect(tensor, (rows, columns)))
+_WEIGHT = Stored("weight", Role.FLOATS)
 
 
 class UnquantizedReader:
     """INT4 where most of the weights are, and more bits where rounding costs the most accuracy."""
 
     def scheme(self, site: Site, options: Options) -> Scheme | None:
-        if site.kind is Kind.OTHER:
+        if site.kind in (Kind.OTHER, Kind.ROUTER):
             return None
         holds_most_weights = site.kind is Kind.EXPERTS or (site.kind is Kind.MLP and not site.in_moe_model)
         bits = 4 if holds_most_weights else options.attention_bits or ATTENTION_BITS
@@ -35,9 +35,6 @@ class UnquantizedReader:
         if bits == 8:
             return Scheme((_WEIGHT,), 8, None, dtype, quantize=partial(quantize_8bit, dtype=dtype))
         return None
-
-    def rename(self, name: Renamer, pattern: Renamer) -> None:
-        """This format names no modules."""
 
 
 def round_trip(

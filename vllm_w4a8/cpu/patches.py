@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+from vllm.model_executor.layers.activation import SiluAndMul
 from vllm.model_executor.layers.rotary_embedding.base import RotaryEmbedding
 
 from vllm_w4a8.cpu import experts, runner_ops
@@ -16,6 +17,10 @@ from vllm_w4a8.cpu.linear import linear
 
 def _do_nothing(*args: Any, **kwargs: Any) -> None:
     """Stands in for a step that only serves compiled kernels."""
+
+
+def _to_fp8(out: torch.Tensor, x: torch.Tensor, scale: torch.Tensor, *group_shape: Any) -> None:
+    out.copy_((x.float() / scale).clamp(-448, 448))
 
 
 def _opaque_moe_op(runner: Any) -> Callable[..., Any]:
@@ -59,6 +64,8 @@ _COMPILED_OPS: dict[str, Callable[..., Any]] = {
     "gelu_new": lambda out, x: out.copy_(F.gelu(x, approximate="tanh")),
     "gelu_fast": lambda out, x: out.copy_(F.gelu(x, approximate="tanh")),
     "gelu_quick": lambda out, x: out.copy_(x * torch.sigmoid(1.702 * x)),
+    "static_scaled_fp8_quant": _to_fp8,
+    "silu_and_mul_quant": lambda out, x, scale: _to_fp8(out, SiluAndMul.forward_native(x), scale),
 }
 
 

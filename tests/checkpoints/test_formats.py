@@ -1,0 +1,259 @@
+"""Every format in the real engine, against a float model of the weights that it holds."""
+
+import json
+import re
+from dataclasses import replace
+
+import pytest
+import torch
+
+from tests.support import formats
+from tests.support.compressed import edit_checkpoint, read_tensors, write_checkpoint
+from tests.support.engine import prompt_logprobs
+from tests.support.formats import FORMATS, GPTQ, Format
+from tests.support.models import load_reference, random_tokens, reference_logprobs, write_model
+from tests.support.plugin import (
+    counted_quantizations,
+    distance,
+    engine_config,
+    load_model,
+    model_of,
+    plugin_log,
+    w4a8_engine,
+)
+from vllm_w4a8.checkpoints import format_of
+from vllm_w4a8.report import report
+
+pytestmark = pytest.mark.cpu_mode
+
+TOKENS = random_tokens(48)
+INT8, FP8 = 0.03, 0.06  # what rounding the activations costs
+
+
+@pytest.fixture(scope="module")
+def source(tmp_path_factory):
+    """One layer of experts, and one dense MLP."""
+    return write_model(tmp_path_factory.mktemp("float"), "qwen3_moe", num_experts=4, mlp_only_layers=[1])
+
+
+def expected(twin):
+    return reference_logprobs(load_reference(twin), TOKENS)
+
+
+def serve(model, options=None, **arguments):
+    with w4a8_engine(model, options, **arguments) as llm:
+        return prompt_logprobs(llm, TOKENS), report(model_of(llm))
+
+
+def same_weights(*models):
+    first, *others = (load_model(model).state_dict() for model in models)
+    kept = [key for key, tensor in first.items() if tensor.numel()]
+    return all(torch.equal(first[key], other[key]) for other in others for key in kept)
+
+
+def config_of(model):
+    return json.loads((model / "config.json").read_text())
+
+
+@pytest.mark.parametrize(
+    ("name", "runs", "hoisted"),
+    [
+        ("gptq", "(groups of 64) x INT8 (per token)", 4),
+        ("gptq-act-order", "(groups of 64, reordered inputs) x INT8 (per token)", 0),
+        ("compressed-act-order", "(groups of 64, reordered inputs) x INT8 (per token)", 0),
+        ("auto-round", "(groups of 128) x INT8 (per token)", 4),
+        ("awq", "(groups of 64) x INT8 (per token)", 4),
+        ("w4afp8", "(groups of 128) x FP8 (static)", 1),
+        ("modelopt", "(groups of 128, pre-quant scale) x FP8 (static)", 4),
+        ("modelopt-by-expert", "(groups of 128, pre-quant scale for each expert) x FP8 (static)", 3),
+    ],
+)
+def test_the_engine_serves_the_stored_weights(source, tmp_path, name, runs, hoisted):
+    model, twin = FORMATS[name].write(source, tmp_path)
+    logprobs, summary = serve(model)
+    _, off_by_one = FORMATS[name].write(source, tmp_path / "wrong", zero_error=1)
+    tolerance = FP8 if "FP8" in runs else INT8
+    assert distance(logprobs, expected(twin)) < tolerance < distance(logprobs, expected(off_by_one)) / 3
+    (described,) = summary.layers["routed experts"]
+    assert described.startswith(f"INT4 {runs} on reference")
+    assert summary.norms_hoisted == hoisted
+
+
+@pytest.mark.parametrize(("name", "activations"), [("awq", "fp8"), ("modelopt", "int8"), ("w4afp8", "int8")])
+def test_the_user_may_override_the_activations(source, tmp_path, name, activations):
+    model, twin = FORMATS[name].write(source, tmp_path)
+    logprobs, summary = serve(model, {"activations": activations})
+    assert distance(logprobs, expected(twin)) < (FP8 if activations == "fp8" else INT8)
+    assert all(f"x {activations.upper()} (per token)" in runs for runs in summary.layers["routed experts"])
+
+
+def test_a_shared_pre_quant_scale_costs_no_pass_and_compiles(source, tmp_path):
+    model, _ = FORMATS["modelopt"].write(source, tmp_path)
+    with w4a8_engine(
+        model, compilation_config={"mode": 3, "backend": "eager", "custom_ops": ["none"]}
+    ) as llm:
+        with counted_quantizations() as counts:
+            hoisted = prompt_logprobs(llm, TOKENS)
+        summary = report(model_of(llm))
+    assert (counts["fused"], counts["separate"]) == (4, 3)  # two o_proj, and the dense down_proj
+    assert summary.moe_hand_overs == summary.moe_calls > 0
+    torch.testing.assert_close(hoisted, serve(model, {"hoist": False})[0], atol=1e-5, rtol=0)
+
+
+def test_every_packing_of_zero_points_gives_the_same_weights(source, tmp_path):
+    """Each matrix has the zero points 0, 8 and 15."""
+    names = ("gptq", "gptqmodel", "gptq-v2", "awq", "compressed")
+    assert same_weights(*(FORMATS[name].write(source, tmp_path / name)[0] for name in names))
+
+
+def test_harmless_labels_change_no_weight(source, tmp_path):
+    variants = {
+        "plain": FORMATS["gptq-symmetric"],
+        "version-2-labelled-1": Format(GPTQ, formats.gptq_v2, {}),
+        "static-order": Format(GPTQ | dict(desc_act=True, static_groups=True), formats.gptq, {}),
+        "zero-biases": Format(GPTQ, lambda r: formats.gptq(r) | dict(bias=torch.zeros(len(r.codes))), {}),
+    }
+    assert same_weights(*(form.write(source, tmp_path / name)[0] for name, form in variants.items()))
+
+
+@pytest.mark.parametrize(
+    ("rounding", "message"),
+    [
+        (dict(symmetric=False), "qzeros: the config says that the weights are symm"),
+        (dict(order=str), "g_idx: it reorders"),
+    ],
+)
+def test_a_label_that_the_tensors_contradict_is_refused(source, tmp_path, rounding, message):
+    with pytest.raises(ValueError, match=message):
+        load_model(Format(GPTQ, formats.gptq, rounding).write(source, tmp_path)[0])
+
+
+def test_dynamic_rules_and_the_tensors_decide_together(source, tmp_path):
+    # The loose rule for routers also catches gate_proj, and no rule says that o_proj was left alone.
+    rules = {r"+:.*down_proj": dict(group_size=32, sym=False), r"-:.*mlp.gate": {}, r"-:.*1\.self_attn": {}}
+    form = Format(
+        GPTQ | dict(dynamic=rules),
+        formats.gptq,
+        lambda name: dict(size=32, symmetric=False) if "down" in name else {},
+        r"mlp.*_proj$|0\.self_attn\.[qkv]_proj$",
+    )
+    model, twin = form.write(source, tmp_path)
+    logprobs, summary = serve(model)
+    assert distance(logprobs, expected(twin)) < INT8
+    assert "(groups of 128 and groups of 32)" in next(iter(summary.layers["routed experts"]))
+    assert summary.layers["attention"]["unquantized"] == 3
+    assert len(summary.layers["MLP"]) == 2 and "unquantized" not in summary.layers["MLP"]
+
+
+def test_what_vllm_needs_as_floats_is_widened(source, tmp_path):
+    """A packed router and head, and an INT4 q beside a BF16 k."""
+    form = replace(FORMATS["gptq-act-order"], targets=r"(mlp.*|0\.self_attn\.q)_proj$|mlp\.gate$|lm_head")
+    model, twin = form.write(source, tmp_path)
+    with plugin_log() as log:
+        logprobs, summary = serve(model)
+    assert distance(logprobs, expected(twin)) < INT8
+    assert summary.layers["routers"] == {"unquantized": 1}
+    assert re.findall(r"the parts of (\S+) differ", log.getvalue()) == ["model.layers.0.self_attn.qkv_proj"]
+
+
+@pytest.mark.parametrize(
+    ("name", "style"),
+    [("compressed", "{}.{}"), ("compressed", "bare"), ("gptq-act-order", "{}.{}"), ("modelopt", "{}.{}")],
+)
+def test_experts_may_be_stored_as_3d_tensors(source, tmp_path, name, style):
+    """Gate and up together are as wide as the hidden size, so no shape would show a transposition."""
+    model, _ = FORMATS[name].write(source, tmp_path)
+    tensors, prefix, stacked = read_tensors(model), "model.layers.0.mlp.experts", {}
+    for leaf in {key.rpartition(".")[2] for key in tensors if key.startswith(prefix)}:
+        gate, up, down = (
+            torch.stack([tensors.pop(f"{prefix}.{expert}.{projection}_proj.{leaf}") for expert in range(4)])
+            for projection in ("gate", "up", "down")
+        )
+        gate_up = torch.cat((gate, up), 2 if "gptq" in name else 1) if gate.ndim == 3 else gate
+        for projection, tensor in ("gate_up_proj", gate_up), ("down_proj", down):
+            key = (
+                projection + leaf.removeprefix("weight")
+                if style == "bare"
+                else style.format(projection, leaf)
+            )
+            stacked[f"{prefix}.{key}"] = tensor
+    if name == "compressed":  # its index says nothing, and so is one vector for all
+        stacked |= {key: tensor[0].clone() for key, tensor in stacked.items() if key.endswith("g_idx")}
+    assert same_weights(model, write_checkpoint(tmp_path / "3d", config_of(model), tensors | stacked))
+
+
+def test_a_checkpoint_whose_experts_were_skipped_is_refused(source, tmp_path):
+    model, _ = replace(FORMATS["compressed"], targets=r"self_attn.*_proj$").write(source, tmp_path)
+    with pytest.raises(ValueError, match="quantizes the experts, but only float tensors for them"):
+        load_model(model)
+
+
+def move_config_out(model, directory, content):
+    config = config_of(model)
+    del config["quantization_config"]
+    moved = write_checkpoint(directory, config, read_tensors(model))
+    (moved / "hf_quant_config.json").write_text(json.dumps(content))
+    return moved
+
+
+def test_modelopts_older_config_file_is_read(source, tmp_path):
+    model, _ = FORMATS["modelopt"].write(source, tmp_path)
+    fields = dict(
+        quant_algo="W4A8_AWQ", kv_cache_quant_algo=None, group_size=128, exclude_modules=["lm_head"]
+    )
+    older = move_config_out(
+        model, tmp_path / "older", dict(producer=dict(name="modelopt"), quantization=fields)
+    )
+    assert same_weights(model, older)
+    with pytest.raises(ValueError, match="ModelOpt"):
+        engine_config(older, quantization=None)
+
+
+def test_w4afp8_as_nvidias_script_writes_it(source, tmp_path):
+    model, _ = FORMATS["w4afp8"].write(source, tmp_path)
+    scales = {key: tensor for key, tensor in read_tensors(model).items() if key.endswith("input_scale")}
+    renamed = {
+        key.replace("gate_proj", "w1").replace("up_proj", "w3").replace("down_proj", "w2"): tensor
+        for key, tensor in scales.items()
+    }
+    edited = edit_checkpoint(model, tmp_path / "renamed", dict.fromkeys(scales), added=renamed)
+    content = dict(quantization=dict(quant_algo="MIXED_PRECISION", kv_cache_quant_algo=None))
+    assert same_weights(model, move_config_out(edited, tmp_path / "nvidia", content))
+    uncalibrated = load_model(edit_checkpoint(model, tmp_path / "dynamic", dict.fromkeys(scales)))
+    assert "x FP8 (per token)" in next(iter(report(uncalibrated).layers["routed experts"]))
+
+
+def test_a_pre_quant_scale_that_one_part_lacks_is_named(source, tmp_path):
+    name = "model.layers.0.mlp.experts.2.up_proj.pre_quant_scale"
+    model, _ = FORMATS["modelopt"].write(source, tmp_path)
+    with pytest.raises(ValueError, match=f"lacks {name}"):
+        load_model(edit_checkpoint(model, tmp_path / "edited", {name: None}))
+
+
+@pytest.mark.parametrize("name", ["gptq-act-order", "modelopt"])
+def test_dummy_weights_need_no_tensors(source, tmp_path, name):
+    (tmp_path / "config.json").write_text(
+        json.dumps(config_of(source) | {"quantization_config": FORMATS[name].config})
+    )
+    layers = report(load_model(tmp_path, load_format="dummy")).layers
+    assert all(runs.startswith("INT4") for kind in ("routed experts", "attention") for runs in layers[kind])
+
+
+@pytest.mark.parametrize(
+    ("name", "fields", "message"),
+    [
+        ("gptq", dict(checkpoint_format="marlin"), "checkpoint_format 'marlin'"),
+        ("gptq", dict(pack_dtype="int16"), "pack_dtype 'int16'"),
+        ("gptq", dict(rotation="hadamard"), "rotation"),
+        ("gptq", dict(group_size=16), "group_size 16"),
+        ("gptq", dict(bits="4"), "bits='4'"),
+        ("gptq", dict(dynamic={"-:(": {}}), "the invalid pattern '('"),
+        ("awq", dict(version="gemv"), "AWQ version 'gemv'"),
+        ("auto-round", dict(data_type="mx_fp"), "data_type 'mx_fp'"),
+        ("modelopt", dict(quant_algo="W4A16_AWQ"), "quant_algo 'W4A16_AWQ'"),
+        ("modelopt", dict(has_zero_point=True), "has_zero_point"),
+    ],
+)
+def test_an_unsupported_field_is_named(name, fields, message):
+    with pytest.raises(ValueError, match=re.escape(message)):
+        format_of(FORMATS[name].config | fields)

@@ -1,0 +1,113 @@
+"""The hoist in models with shared experts, latent attention or a norm class of their own."""
+
+import pytest
+import torch
+
+from tests.support.compressed import edit_checkpoint, read_tensors
+from tests.support.engine import prompt_logprobs
+from tests.support.formats import FORMATS
+from tests.support.models import load_reference, random_tokens, reference_logprobs, write_model
+from tests.support.plugin import counted_quantizations, distance, layer_context, model_of, w4a8_engine
+from vllm_w4a8.options import Options
+from vllm_w4a8.report import report
+from vllm_w4a8.startup import _reason_not_to_hoist
+
+TOKENS = random_tokens(48)
+TRACED = dict(compilation_config={"mode": 3, "backend": "eager", "custom_ops": ["none"]})
+# In a pass of two layers: o_proj and a down_proj in each, and DeepSeek-V3's q_b_proj.
+SEPARATE = {"deepseek_v3": 6}
+
+_EXPERTS = dict(num_experts_per_tok=2, moe_intermediate_size=128)
+_SHARED = _EXPERTS | dict(num_experts=4, shared_expert_intermediate_size=128)
+_GROUPED = _EXPERTS | dict(
+    n_routed_experts=4, n_shared_experts=1, n_group=2, topk_group=1, first_k_dense_replace=1
+)
+_LATENT = dict(
+    kv_lora_rank=64, qk_nope_head_dim=32, qk_rope_head_dim=32, v_head_dim=64, num_key_value_heads=4
+)
+_HYBRID = _SHARED | dict(head_dim=64, layer_types=["full_attention"] * 2)
+
+ARCHITECTURES = {
+    "qwen2_moe": _SHARED,
+    "qwen3_next": _HYBRID,
+    "qwen3_5_moe_text": _HYBRID,
+    "deepseek_v2": _GROUPED | _LATENT | dict(q_lora_rank=None, n_group=1),
+    "deepseek_v3": _GROUPED | _LATENT | dict(q_lora_rank=64, topk_method="noaux_tc", scoring_func="sigmoid"),
+    "glm4_moe": _GROUPED | dict(head_dim=64),
+}
+
+
+def write(directory, architecture, **overrides):
+    model = write_model(directory, architecture, **(ARCHITECTURES[architecture] | overrides))
+    if not architecture.startswith("qwen3"):
+        return model
+    # Their norms multiply by 1 + weight.
+    norms = {key: tensor - 1 for key, tensor in read_tensors(model).items() if key.endswith("norm.weight")}
+    return edit_checkpoint(model, model, {key: w for key, w in norms.items() if "linear_attn" not in key})
+
+
+@pytest.fixture(autouse=True)
+def plain_attention(monkeypatch):
+    monkeypatch.setenv("VLLM_MLA_DISABLE", "1")
+
+
+def run(model, options=None, **arguments):
+    with w4a8_engine(model, options, **arguments) as llm:
+        with counted_quantizations() as counts:
+            logprobs = prompt_logprobs(llm, TOKENS)
+        return logprobs, counts, report(model_of(llm))
+
+
+@pytest.mark.cpu_mode
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_a_quantized_checkpoint_is_served_hoisted(tmp_path, architecture):
+    model, twin = FORMATS["awq"].write(write(tmp_path / "float", architecture), tmp_path)
+    logprobs, counts, summary = run(model)
+    assert distance(logprobs, reference_logprobs(load_reference(twin), TOKENS)) < 0.03
+    assert (summary.norms_hoisted, counts["fused"], counts["separate"]) == (
+        4,
+        4,
+        SEPARATE.get(architecture, 4),
+    )
+    assert summary.moe_hand_overs == summary.moe_calls > 0
+
+
+@pytest.mark.cpu_mode
+@pytest.mark.parametrize(
+    "architecture",
+    [name if name == "deepseek_v2" else pytest.param(name, marks=pytest.mark.slow) for name in ARCHITECTURES],
+)
+def test_compiled_and_hoisted_equals_eager_and_unhoisted(tmp_path, architecture):
+    model = write(tmp_path, architecture)
+    traced, counts, _ = run(model, **TRACED)
+    assert (counts["fused"], counts["separate"]) == (4, SEPARATE.get(architecture, 4))
+    torch.testing.assert_close(traced, run(model, {"hoist": False})[0], atol=1e-5, rtol=0)
+
+
+@pytest.mark.cpu_mode
+@pytest.mark.parametrize("architecture", ["glm4_moe", "deepseek_v2"])
+def test_a_pre_quant_scale_reaches_only_its_own_layer(tmp_path, architecture):
+    """Shared experts, and the two readers of DeepSeek's first norm, have vectors of their own."""
+    model, twin = FORMATS["modelopt"].write(write(tmp_path / "float", architecture), tmp_path)
+    logprobs, _, summary = run(model, {"activations": "int8"})
+    assert summary.norms_hoisted == 4
+    assert distance(logprobs, reference_logprobs(load_reference(twin), TOKENS)) < 0.03
+
+
+@pytest.mark.cpu_mode
+def test_norms_that_vllm_fuses_with_an_all_reduce_are_left_to_it(tmp_path):
+    with layer_context(write_model(tmp_path, "qwen3"), enforce_eager=False, **TRACED) as config:
+        config.compilation_config.pass_config.fuse_allreduce_rms = True
+        assert _reason_not_to_hoist(config, Options()) is None
+        config.parallel_config.tensor_parallel_size = 2
+        assert "all-reduce" in _reason_not_to_hoist(config, Options())
+        assert _reason_not_to_hoist(config, Options(hoist=True)) is None
+
+
+@pytest.mark.gpu
+def test_qwen3_5_on_cuda(tmp_path):
+    """Its own norm class, and linear attention."""
+    source = write(tmp_path / "float", "qwen3_5_moe_text", layer_types=["linear_attention", "full_attention"])
+    hoisted, _, summary = run(source, dtype="bfloat16")
+    assert summary.norms_hoisted == 3 and summary.moe_hand_overs == summary.moe_calls > 0
+    assert distance(hoisted, run(source, {"hoist": False}, dtype="bfloat16")[0]) < 0.05

@@ -1,0 +1,88 @@
+"""Tensor, expert, pipeline and data parallelism: `vllm serve` with real worker processes, in CPU mode."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+from tests.support.compressed import INT8_STATIC, edit_checkpoint, quantization_config, write_compressed
+from tests.support.engine import prompt_logprobs
+from tests.support.formats import FORMATS
+from tests.support.models import VOCAB_SIZE, load_reference, random_tokens, reference_logprobs, write_model
+from tests.support.plugin import distance, w4a8_engine
+from tests.support.server import Server
+
+pytestmark = [pytest.mark.cpu_mode, pytest.mark.slow]
+
+PROMPTS = [random_tokens(length, seed=length) for length in (48, 21, 33, 9)]
+COMMON = f"""
+    --quantization w4a8_moe --skip-tokenizer-init --max-model-len 512 --max-num-seqs 8 --dtype float32
+    --max-logprobs {VOCAB_SIZE} --no-enable-prefix-caching --kv-cache-memory-bytes {2**26} --enforce-eager
+    --gpu-memory-utilization 0.03
+"""
+
+
+def served(model, arguments, folder):
+    """Each prompt's log-probabilities, asked for at once so that every data-parallel rank gets some."""
+    server = Server(model, (COMMON + arguments).split(), folder / "server.log", folder / "cache", 400)
+
+    def logprobs(prompt):
+        (choice,) = server.post("/v1/completions", prompt=prompt, max_tokens=2, prompt_logprobs=VOCAB_SIZE)[
+            "choices"
+        ]
+        rows = choice["prompt_logprobs"][1:]
+        return torch.tensor([[row[str(token)]["logprob"] for token in range(VOCAB_SIZE)] for row in rows])
+
+    try:
+        server.wait_until_up()
+        with ThreadPoolExecutor(len(PROMPTS)) as pool:
+            return torch.cat(list(pool.map(logprobs, PROMPTS)))
+    finally:
+        server.stop()
+
+
+def in_one_process(model):
+    with w4a8_engine(model) as llm:
+        return torch.cat([prompt_logprobs(llm, prompt) for prompt in PROMPTS])
+
+
+@pytest.fixture(scope="module")
+def static(tmp_path_factory):
+    """The last expert has the widest input scale, and only one rank holds it."""
+    folder = tmp_path_factory.mktemp("static")
+    source = write_model(folder / "float", "qwen3_moe")
+    model = write_compressed(source, folder / "model", quantization_config(inputs=INT8_STATIC))
+    widest = {f"model.layers.{i}.mlp.experts.7.up_proj.input_scale": torch.tensor([0.15]) for i in range(2)}
+    return edit_checkpoint(model, folder / "edited", widest)
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        "--tensor-parallel-size 2 --enable-expert-parallel",
+        "--pipeline-parallel-size 2",
+        "--data-parallel-size 2 --enable-expert-parallel",
+        "--data-parallel-size 2",
+    ],
+    ids=["expert", "pipeline", "data-and-expert", "data"],
+)
+def test_static_scales_give_what_one_process_gives(static, tmp_path, capsys, arguments):
+    gap = distance(served(static, arguments, tmp_path), in_one_process(static))
+    with capsys.disabled():
+        print(f"\n>> {arguments}: {gap:.6f}")
+    assert gap < 2e-3
+
+
+@pytest.mark.parametrize("form", ["gptq-act-order", "auto-round", None])
+def test_tensor_parallel_shards_may_cut_groups_anywhere(tmp_path, capsys, form):
+    sizes = dict(moe_intermediate_size=176, intermediate_size=208, mlp_only_layers=[1])
+    model = twin = write_model(tmp_path / "float", "qwen3_moe", **sizes)
+    if form:
+        model, twin = FORMATS[form].write(model, tmp_path)
+    reference = load_reference(twin)
+    expected = torch.cat([reference_logprobs(reference, prompt) for prompt in PROMPTS])
+    sharded = distance(served(model, "--tensor-parallel-size 2", tmp_path), expected)
+    whole = distance(in_one_process(model), expected)
+    with capsys.disabled():
+        print(f"\n>> {form}: {sharded:.4f} from floats on two ranks, {whole:.4f} on one")
+    assert sharded < 1.2 * whole

@@ -1,0 +1,50 @@
+"""AutoRound's own export: GPTQ's or AWQ's layout, with exceptions for single modules."""
+
+from collections.abc import Collection
+from typing import Any
+
+from . import common
+from .awq import awq_scheme
+from .common import field, refuse
+from .gptq import gptq_scheme
+from .scheme import Foreign, Scheme
+
+# By `packing_format`: the version of GPTQ's layout, or None for AWQ's.
+_VERSIONS = {
+    "auto_round:auto_gptq": "gptq",
+    "auto_round:gptqmodel": "gptq_v2",
+    "auto_round": "gptq_v2",
+    "auto_round:auto_awq": None,
+}
+
+
+class AutoRound:
+    kv_cache: Foreign | None = None
+
+    def __init__(self, config: dict[str, Any], tensors: Collection[str] = ()) -> None:
+        exceptions = field(config, "extra_config", {})
+        self.default = _scheme(config)
+        self.exceptions = {name: _scheme(config | field(exceptions, name, {})) for name in exceptions}
+        self.patterns = {name: common.pattern(name) for name in exceptions if set(name) & set("*+?[(\\$")}
+
+    def covers(self, module: str) -> bool:
+        return self._find(module) is not None
+
+    def scheme(self, module: str) -> Scheme | Foreign:
+        return self._find(module) or self.default or refuse(f"no scheme for the quantized {module}")
+
+    def _find(self, module: str) -> Scheme | Foreign | None:
+        if module not in self.exceptions:
+            module = next((name for name, pattern in self.patterns.items() if pattern.search(module)), module)
+        return self.exceptions.get(module, self.default)
+
+
+def _scheme(config: dict[str, Any]) -> Scheme | Foreign | None:
+    if field(config, "bits", 4) >= 16:
+        return None
+    if (kind := field(config, "data_type", "int")) != "int":
+        refuse(f"data_type {kind!r}")
+    if (packing := field(config, "packing_format", "auto_round:auto_gptq")) not in _VERSIONS:
+        refuse(f"packing_format {packing!r}")
+    version = _VERSIONS[packing]
+    return gptq_scheme(config | {"checkpoint_format": version}) if version else awq_scheme(config)

@@ -1,0 +1,240 @@
+"""A quantized checkpoint: its format's reader, held against the tensors that are really there."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..options import ACTIVATION_DTYPES, NAME, Options
+from . import format_of
+from .common import refuse
+from .headers import Header
+from .names import DOWN, EXPERT, HALVES, SYNONYMS, needs_floats, split_name
+from .scheme import Foreign, Kind, Matrix, Role, Scheme, Site, Stored, is_wide_float
+
+_BESIDE_ANY_WEIGHT = {"bias", "e_score_correction_bias", "output_scale"}
+_BESIDE_ANY_WEIGHT |= {f"{x}_{what}" for x in "qkv" for what in ("scale", "zero_point")}
+_BIAS = Stored("bias", Role.BIAS)
+REMEDY = "Download or export the checkpoint again."
+
+
+class Checkpoint:
+    """Where a config and the tensors disagree on what is quantized, the tensors are right.
+
+    Without `headers`, as with dummy weights, the config decides.
+    """
+
+    def __init__(self, config: dict[str, Any], headers: Mapping[str, Header] | None = None) -> None:
+        self.format = format_of(config, headers or ())
+        self.stored: dict[str, dict[str, Header]] = defaultdict(dict)  # by module, as the files have them
+        for name, header in (headers or {}).items():
+            module, leaf = split_name(name)
+            self.stored[module][leaf] = header
+        self.stored = dict(self.stored)
+        self.modules: dict[str, dict[str, Header]] = {}  # as vLLM will get them: see `pieces`
+        self.origins: dict[str, str] = {}  # of the modules that are pieces of another
+        for module, tensors in self.stored.items():
+            self._add(module, tensors)
+        self.in_model = {module: module for module in self.modules}  # by the name that vLLM's model has
+        self.widened: set[str] = set()  # INT4 modules that a layer of ours cannot take as they are
+        self.biasless: set[str] = set()  # modules whose layer in the model has no bias
+        self._check_some_expert_is_quantized()
+
+    def _add(self, module: str, tensors: dict[str, Header]) -> None:
+        if not self.is_rearranged(module):
+            self.modules.setdefault(module, {}).update(tensors)
+            return
+        for leaf, header in tensors.items():
+            for piece, part in self.pieces(module, leaf, torch.empty(header.shape, device="meta")):
+                self.modules.setdefault(piece, {})[leaf] = Header(header.dtype, tuple(part.shape))
+                if tensors.keys() != {"input_scale"}:
+                    self.origins[piece] = module
+
+    def is_rearranged(self, module: str) -> bool:
+        """Whether these are INT4 experts that vLLM must get otherwise: one projection of one at a time."""
+        expert, tensors = EXPERT.fullmatch(module), self.stored.get(module)
+        if not expert or not tensors or _is_float(tensors):
+            return False
+        if tensors.keys() == {"input_scale"}:  # w4afp8 has gate_proj.weight, but w1.input_scale
+            return _synonym(module) in self.stored
+        stacked = expert["number"] is None or expert["projection"] in HALVES
+        return stacked and isinstance(self.format.scheme(module), Scheme)
+
+    def pieces(self, module: str, leaf: str, tensor: Tensor) -> Iterator[tuple[str, Tensor]]:
+        """A tensor of a module that `is_rearranged`, cut up among the modules that vLLM expects."""
+        if self.stored[module].keys() == {"input_scale"}:
+            yield _synonym(module), tensor
+            return
+        expert, scheme = EXPERT.fullmatch(module), self.format.scheme(module)
+        assert expert and isinstance(scheme, Scheme)
+        stored = next((s for s in (*scheme.tensors, _BIAS) if s.name == leaf), None)
+        if stored is None:
+            raise ValueError(f"{NAME}: {module}.{leaf} is no part of the declared format. {REMEDY}")
+        if stored.role is Role.OTHER:
+            return
+        projections = HALVES.get(expert["projection"], (expert["projection"],))
+        if expert["number"] is not None:
+            experts = {expert["number"]: tensor}
+        else:
+            count = max((h.shape[0] for h in self.stored[module].values() if len(h.shape) == 3), default=0)
+            one_for_all = tensor.numel() == 1 or (tensor.ndim == 1 and stored.role is not Role.INPUT_SCALE)
+            experts = {str(n): t for n, t in enumerate([tensor] * count if one_for_all else tensor)}
+        for number, whole in experts.items():
+            if stored.has_rows and whole.ndim:
+                parts = whole.tensor_split(len(projections), -1 if stored.transposed else 0)
+            else:
+                parts = (whole,) * len(projections)
+            for projection, part in zip(projections, parts, strict=True):
+                yield f"{expert['layer']}.{number}.{projection}", part
+
+    def _check_some_expert_is_quantized(self) -> None:
+        experts = [module for module in self.modules if EXPERT.fullmatch(module)]
+        if experts and all(_is_float(self.modules[m]) and self.format.covers(m) for m in experts):
+            refuse(
+                f"a config that quantizes the experts, but only float tensors for them, such as {experts[0]}",
+                "The quantizer skipped them: quantize again, or serve the unquantized model under this flag.",
+            )
+
+    def rename(self, rename: Callable[[str], str | None]) -> None:
+        """Learn what a model calls the modules, from what it calls their tensors."""
+        for name, module in list(self.in_model.items()):
+            if renamed := rename(f"{name}.weight"):
+                self.in_model[split_name(renamed)[0]] = module
+
+    def scheme_of(self, module: str) -> Scheme | Foreign | None:
+        """How one of the checkpoint's modules is stored. None means as floats."""
+        if module in self.modules:
+            quantized = not _is_float(self.modules[module])
+        else:
+            quantized = self.format.covers(module) and not needs_floats(module)
+        return self.format.scheme(self.origins.get(module, module)) if quantized else None
+
+    def has_blocked_weights(self) -> bool:
+        schemes = (self.scheme_of(module) for module in self.modules if not EXPERT.fullmatch(module))
+        return any(isinstance(scheme, Foreign) and scheme.label.startswith("block") for scheme in schemes)
+
+    def is_widened(self, module: str) -> bool:
+        """Whether the module is INT4 on disk, but must reach vLLM as floats."""
+        wanted = module in self.widened or needs_floats(module)
+        return wanted and isinstance(self.scheme_of(module), Scheme)
+
+    def scheme(self, site: Site, options: Options) -> Scheme | Foreign | None:
+        """What a layer of the model runs. None means that it gets floats."""
+        for key in ("group_size", "attention_bits"):
+            if getattr(options, key) is not None:
+                raise ValueError(f"{NAME}: option {key!r} is for unquantized checkpoints; this one fixes it")
+        modules = self.modules_of(site)
+        found = {module: self.scheme_of(module) for module in modules}
+        for module, scheme in found.items():
+            if isinstance(scheme, Scheme):
+                self.check_names(module, scheme)
+        if not site.has_bias:
+            self.biasless.update(modules)
+        if site.kind is Kind.EXPERTS:
+            self._check_no_more_experts(modules[-1])
+        agreed = _agreed(found, site.kind)
+        if isinstance(agreed, Foreign):
+            return agreed
+        if agreed and site.kind is not Kind.ROUTER and not needs_floats(site.name):
+            return _with_options(agreed, options)
+        quantized = [module for module, scheme in found.items() if scheme]
+        if any(isinstance(found[module], Foreign) or module not in self.modules for module in quantized):
+            other = next((module for module in modules if found[module] != found[quantized[0]]), None)
+            if other:
+                refuse(f"different schemes for {quantized[0]} and {other}, which vLLM runs as one layer")
+        self.widened.update(quantized)
+        return None
+
+    def modules_of(self, site: Site) -> list[str]:
+        """The checkpoint's modules behind a layer. Those that it does not have keep the model's names."""
+        found = [self._find(part) or self._find(site.name) for part in site.parts]
+        return list(dict.fromkeys(module or part for module, part in zip(found, site.parts, strict=True)))
+
+    def _find(self, name: str) -> str | None:
+        name = name.replace(".mtp_block.", ".")  # a level that only vLLM's draft models have
+        candidates = [name, f"{name}.layer"]
+        if expert := EXPERT.fullmatch(name):
+            layer, projection = expert["layer"], expert["projection"]
+            fused = "down_proj" if projection in DOWN else "gate_up_proj"
+            for other in (name, f"{layer}.{expert['number']}.{fused}", f"{layer}.{fused}"):
+                candidates += [other, _synonym(other)]
+        return next(
+            (self.in_model[candidate] for candidate in candidates if candidate in self.in_model), None
+        )
+
+    def _check_no_more_experts(self, last: str) -> None:
+        """vLLM would pass over them without a word."""
+        if (expert := EXPERT.fullmatch(last)) and expert["number"]:
+            surplus = f"{expert['layer']}.{int(expert['number']) + 1}.{expert['projection']}"
+            if surplus in self.modules:
+                raise ValueError(
+                    f"{NAME}: {surplus} is one more expert than the model's config has. {REMEDY}"
+                )
+
+    def check_names(self, module: str, scheme: Scheme) -> None:
+        if (tensors := self.modules.get(module)) is None:
+            return
+        for stored in scheme.tensors:
+            if stored.required and stored.name not in tensors:
+                raise ValueError(f"{NAME}: the checkpoint lacks {module}.{stored.name}. {REMEDY}")
+        for leaf in sorted(tensors.keys() - _BESIDE_ANY_WEIGHT - {stored.name for stored in scheme.tensors}):
+            raise ValueError(f"{NAME}: {module}.{leaf} is no part of the declared format. {REMEDY}")
+
+    def matrix_of(self, module: str, scheme: Scheme) -> Matrix:
+        """A module's size by its own tensors, which must agree on it. Packing may round its columns up."""
+        self.check_names(module, scheme)
+        tensors, codes, scales = self.modules[module], scheme.kept(Role.CODES), scheme.kept(Role.SCALES)
+        assert codes and scales
+        sizes = []
+        for stored, axis in (scales, 0), (codes, 1):
+            shape = tensors[stored.name].shape
+            if len(shape) != 2 or 0 in shape:
+                raise ValueError(f"{NAME}: {module}.{stored.name} is not a matrix: {list(shape)}. {REMEDY}")
+            sizes.append(shape[axis ^ stored.transposed] * stored.packing[axis])
+        matrix = scheme.matrix(*sizes)
+        for stored in scheme.tensors:
+            try:
+                if stored.name in tensors:
+                    stored.check(*tensors[stored.name], matrix)
+            except ValueError as error:
+                raise ValueError(f"{NAME}: cannot load {module}.{stored.name}: {error}. {REMEDY}") from None
+        return matrix
+
+
+def _is_float(tensors: Mapping[str, Header]) -> bool:
+    if "weight" in tensors:
+        return is_wide_float(tensors["weight"].dtype) and not any("weight_scale" in leaf for leaf in tensors)
+    return not any(leaf.startswith(("weight_", "qweight", "qzeros", "input_scale")) for leaf in tensors)
+
+
+def _synonym(module: str) -> str:
+    parent, _, leaf = module.rpartition(".")
+    return f"{parent}.{SYNONYMS.get(leaf, leaf)}"
+
+
+def _agreed(found: Mapping[str, Scheme | Foreign | None], kind: Kind) -> Scheme | Foreign | None:
+    """The scheme that a layer's parts share. The experts' down projections may have weights of their own."""
+    downs = [scheme for module, scheme in found.items() if module.endswith(DOWN) and kind is Kind.EXPERTS]
+    others = [scheme for module, scheme in found.items() if not (downs and module.endswith(DOWN))] or downs
+    first, down = others[0], (downs or others)[0]
+    if any(scheme != first for scheme in others) or any(scheme != down for scheme in downs):
+        return None
+    if first == down:
+        return first
+    if isinstance(first, Scheme) and isinstance(down, Scheme):
+        alike = (first.activation_dtype, first.static_input) == (down.activation_dtype, down.static_input)
+        return replace(first, down=down, input_fault=first.input_fault or down.input_fault) if alike else None
+    return None
+
+
+def _with_options(scheme: Scheme, options: Options) -> Scheme:
+    if options.activations is None:
+        if scheme.input_fault:
+            refuse(scheme.input_fault, 'Set the option "activations" to run per-token INT8 or FP8 instead.')
+        return scheme
+    dtype = ACTIVATION_DTYPES[options.activations]
+    # Scales calibrated for one type say little about another, so an override makes them dynamic.
+    return scheme if dtype == scheme.activation_dtype else replace(scheme.per_token(), activation_dtype=dtype)

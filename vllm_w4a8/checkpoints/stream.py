@@ -1,0 +1,88 @@
+"""Stands between a checkpoint's files and the model, for what vLLM's own loading would miss or mistake."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+
+import torch
+from torch import Tensor
+
+from ..kernels.weights import SYMMETRIC_ZERO, unpack_nibbles
+from ..options import NAME
+from .checkpoint import REMEDY, Checkpoint
+from .names import EXPERT, split_name
+from .scheme import Matrix, Role, Scheme, check_finite
+
+Tensors = Iterable[tuple[str, Tensor]]
+_ROWS_AT_ONCE = 4096
+
+
+def checked(tensors: Tensors, quantized: bool) -> Iterator[tuple[str, Tensor]]:
+    """Stop at NaN or infinity. Float experts are most of a model, so a rank checks only those it rounds."""
+    for name, tensor in tensors:
+        module, leaf = split_name(name)
+        if leaf.endswith(("weight", "bias", "scale", "scale_inv")) and (
+            quantized or not EXPERT.fullmatch(module)
+        ):
+            try:
+                check_finite(tensor)
+            except ValueError as error:
+                raise ValueError(f"{NAME}: cannot load {name}: {error}. {REMEDY}") from None
+        yield name, tensor
+
+
+def translated(tensors: Tensors, checkpoint: Checkpoint, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
+    """Give vLLM the experts one by one, and floats of `dtype` for the modules that it needs so."""
+    waiting: dict[str, dict[str, Tensor]] = defaultdict(dict)
+    for name, module, leaf, tensor in _rearranged(tensors, checkpoint):
+        if leaf == "bias" and module in checkpoint.biasless:  # GPTQ's tools add biases of zero
+            if tensor.any():
+                raise ValueError(
+                    f"{NAME}: the checkpoint has {name}, but the model's config has no such bias"
+                )
+            continue
+        scheme = checkpoint.scheme_of(module) if module in checkpoint.modules else None
+        if not isinstance(scheme, Scheme):
+            if scheme is None or leaf != "g_idx":  # vLLM's own methods refuse an order by the config
+                yield name, tensor
+            continue
+        wanted = checkpoint.modules[module].keys() & {stored.name for stored in scheme.tensors}
+        if leaf not in wanted or not checkpoint.is_widened(module):
+            yield name, tensor
+            continue
+        waiting[module][leaf] = tensor
+        if waiting[module].keys() == wanted:
+            matrix = checkpoint.matrix_of(module, scheme)
+            yield f"{module}.weight", _floats(module, waiting.pop(module), scheme, matrix, dtype)
+
+
+def _rearranged(tensors: Tensors, checkpoint: Checkpoint) -> Iterator[tuple[str, str, str, Tensor]]:
+    for name, tensor in tensors:
+        module, leaf = split_name(name)
+        if checkpoint.is_rearranged(module):
+            for piece, part in checkpoint.pieces(module, leaf, tensor):
+                yield f"{piece}.{leaf}", piece, leaf, part
+        else:
+            yield name, module, leaf, tensor
+
+
+def _floats(
+    module: str, tensors: Mapping[str, Tensor], scheme: Scheme, matrix: Matrix, dtype: torch.dtype
+) -> Tensor:
+    """The weight that a module's tensors stand for."""
+    found = {}
+    for stored in scheme.tensors:
+        try:
+            decoded = stored.read(tensors[stored.name], matrix) if stored.name in tensors else None
+        except ValueError as error:
+            raise ValueError(f"{NAME}: cannot load {module}.{stored.name}: {error}. {REMEDY}") from None
+        if stored.kept and decoded is not None:
+            found[stored.role] = decoded
+    codes = found[Role.CODES]
+    groups = found.get(Role.GROUPS, torch.arange(matrix.columns, device=codes.device) // matrix.group_size)
+    weight = codes.new_empty((matrix.rows, matrix.columns), dtype=dtype)
+    for start in range(0, matrix.rows, _ROWS_AT_ONCE):
+        rows = slice(start, start + _ROWS_AT_ONCE)
+        zeros = found[Role.ZEROS][rows, groups] if Role.ZEROS in found else SYMMETRIC_ZERO
+        steps = unpack_nibbles(codes[rows], matrix.columns).float() - zeros
+        weight[rows] = steps * found[Role.SCALES][rows, groups] * found.get(Role.FACTORS, 1)
+    return weight
