@@ -1,14 +1,15 @@
 """The packed layout that the GPU kernels read, and its inverse.
 
-    values          uint8   [E, K / 128, N / 64, 4, 64, 16]  4 KiB for each block of 64 rows and 128 columns
+    values          uint8   [E, K / 128, N / 64, 4096]       each block of 64 rows and 128 columns
     group_scales    int16   [E, K / 128, N / 64, G, 64]      multiplier * 16 + zero point, for G = 128 / group
                     int32   (if exact)                       a float32 scale, the zero point in its last bits
     channel_scales  float32 [E, N]
 
 N and K are padded with zero weights. Blocks of the same columns are adjacent, so a tile of any height is one
-copy. In a block a row has 64 bytes, in four pieces of 16. Its word i holds columns 4i to 4i + 3 and the same
-64 further on: the two words that one thread feeds to the tensor core. In a gated weight, gate and up rows
-alternate in eights, so one thread ends up with both.
+copy. In a block a row has 64 bytes. Its word i holds columns 4i to 4i + 3 and the same 64 further on: the two
+words that one thread feeds to the tensor core. For Triton the rows follow each other. For Hopper, which copies
+a block as it is, all rows' first 16 bytes come first, and so on, which avoids bank conflicts. In a gated
+weight, gate and up rows alternate in eights, so one thread ends up with both.
 """
 
 import torch
@@ -32,21 +33,21 @@ def _nibble_order(dtype: torch.dtype, device: torch.device) -> Tensor:
     return (columns.permute(1, 2, 0) if dtype == torch.int8 else columns.permute(1, 0, 2)).flatten()
 
 
-def pack_codes(codes: Tensor, dtype: torch.dtype) -> Tensor:
+def pack_codes(codes: Tensor, form: WeightFormat) -> Tensor:
     """Padded codes [..., N, K], one in each byte, to blocks."""
-    ordered = codes.unflatten(-1, (-1, BLOCK_COLUMNS))[..., _nibble_order(dtype, codes.device)]
+    ordered = codes.unflatten(-1, (-1, BLOCK_COLUMNS))[..., _nibble_order(form.dtype, codes.device)]
+    rows = pack_nibbles(ordered).unflatten(-3, (-1, BLOCK_ROWS)).movedim(-2, -4)
     return (
-        pack_nibbles(ordered)
-        .unflatten(-1, (4, 16))
-        .unflatten(-4, (-1, BLOCK_ROWS))
-        .movedim((-3, -4), (-5, -2))
-    )
+        rows.unflatten(-1, (4, 16)).transpose(-2, -3).flatten(-2) if form.backend == "hopper" else rows
+    ).flatten(-2)
 
 
-def unpack_codes(blocks: Tensor, dtype: torch.dtype) -> Tensor:
+def unpack_codes(blocks: Tensor, form: WeightFormat) -> Tensor:
     """The inverse of `pack_codes`."""
-    ordered = unpack_nibbles(blocks.movedim((-5, -2), (-3, -4)).flatten(-5, -4).flatten(-2))
-    return ordered[..., _nibble_order(dtype, blocks.device).argsort()].flatten(-2)
+    if form.backend == "hopper":
+        blocks = blocks.unflatten(-1, (4, BLOCK_ROWS, 16)).transpose(-2, -3).flatten(-3)
+    ordered = unpack_nibbles(blocks.unflatten(-1, (BLOCK_ROWS, -1)).movedim(-4, -2).flatten(-4, -3))
+    return ordered[..., _nibble_order(form.dtype, blocks.device).argsort()].flatten(-2)
 
 
 def pack_group_scales(words: Tensor, group_size: int) -> Tensor:

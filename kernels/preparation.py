@@ -98,7 +98,7 @@ def _expand(cut: Cut, multipliers: Tensor, channel_scales: Tensor, form: WeightF
 def _pack(cut: Cut, multipliers: Tensor, channel_scales: Tensor, form: WeightFormat) -> KernelWeight:
     order = layout.row_order(form, multipliers.device)
     blocks = (form.experts, form.padded_columns // BLOCK_COLUMNS, form.padded_rows // BLOCK_ROWS)
-    values = order.new_empty((*blocks, 4, BLOCK_ROWS, 16), dtype=torch.uint8)
+    values = order.new_empty((*blocks, BLOCK_ROWS * BLOCK_COLUMNS // 2), dtype=torch.uint8)
     word = torch.int32 if form.exact else torch.int16
     scales = order.new_empty((*blocks, BLOCK_COLUMNS // form.group_size, BLOCK_ROWS), dtype=word)
     for experts, rows in _chunks(form.experts, form.padded_rows, form.columns, values.device):
@@ -107,6 +107,6 @@ def _pack(cut: Cut, multipliers: Tensor, channel_scales: Tensor, form: WeightFor
         target = (experts, slice(None), slice(rows.start // BLOCK_ROWS, rows.stop // BLOCK_ROWS))
         groups = cut(source)
         words = folding.exact_scales(groups).view(word) if form.exact else multipliers[source] * 16
-        values[target] = layout.pack_codes(groups.codes.flatten(-2), form.dtype)
+        values[target] = layout.pack_codes(groups.codes.flatten(-2), form)
         scales[target] = layout.pack_group_scales(words | groups.zeros, form.group_size)
     return KernelWeight(values, scales, (channel_scales[:, order] * (order >= 0)).contiguous(), form)

@@ -13,7 +13,7 @@ class TritonTile:
     stages: int
 
     def fits(self, form: WeightFormat) -> bool:
-        return not form.reference
+        return form.backend == "triton"
 
 
 @dataclass(frozen=True)

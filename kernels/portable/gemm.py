@@ -52,7 +52,7 @@ def _inner_loop(
     partial: tl.constexpr = tl.float32 if FP8 else tl.int32
     steps, k = tl.cdiv(columns, 128), tl.arange(0, width)
     Tokens = Tokens[None, :] + k[:, None]
-    Values += (block * 4096 + row * 16)[:, None] + (k // 16 * 1024 + k % 16)[None, :]
+    Values += (block * 4096 + row * 64)[:, None] + k[None, :]
     Words += block * (128 // GROUP * group_words)
     sums = tl.zeros((row.shape[0], Tokens.shape[1]), partial)
     total = tl.zeros(sums.shape, tl.float32)
@@ -62,7 +62,7 @@ def _inner_loop(
             words = _load_words(
                 Words + (step * blocks * (128 // GROUP) + first // GROUP) * group_words, row, EXACT
             )
-            packed = tl.load(Codes + first % 64 * 64)
+            packed = tl.load(Codes + first % 64)
             weights = unpack(packed, 256 | (words & 15) if EXACT else words, first // 64, FP8, ARCH)
             if RAGGED:
                 x = tl.load(Tokens + (step * 128 + first), k[:, None] < columns - step * 128 - first, 0)

@@ -32,9 +32,13 @@ def _count(
     Ids: tl.tensor, Map: tl.tensor, start: int, end: int, mapped: int, experts: int, BINS: tl.constexpr
 ) -> tl.tensor:
     counts = tl.zeros((BINS,), tl.int32)
-    for first in range(start, end, 512):
-        expert = _experts(Ids, Map, first + tl.arange(0, 512), end, mapped, experts)
+    middle = start + (end - start) // 4096 * 4096
+    for first in range(start, middle, 4096):
+        expert = _experts(Ids, Map, first + tl.arange(0, 4096), end, mapped, experts)
         counts += tl.histogram(tl.maximum(expert, 0), BINS, expert >= 0)
+    for first in range(middle, end, 512):  # the same, but quicker for few slots
+        rest = _experts(Ids, Map, first + tl.arange(0, 512), end, mapped, experts)
+        counts += tl.histogram(tl.maximum(rest, 0), BINS, rest >= 0)
     return counts
 
 

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -29,10 +31,17 @@ def test_the_layout_is_invertible(dtype, group):
     weight = k.random_weight(2, 96, 200, group=group)
     packed = ops.prepare(weight, dtype, True, "triton")
     order = layout.row_order(packed.format, k.DEVICE)
-    codes, words = layout.unpack_codes(packed.values, dtype), layout.unpack_group_scales(packed.group_scales)
+    codes, words = (
+        layout.unpack_codes(packed.values, packed.format),
+        layout.unpack_group_scales(packed.group_scales),
+    )
     assert sorted(order[order >= 0].tolist()) == list(range(96))
     assert torch.equal(codes[:, :96, :200], unpack_nibbles(weight.codes)[:, order[:96]])
     assert torch.equal(words[:, :96, : weight.zeros.shape[-1]] & 15, weight.zeros[:, order[:96]].short())
+    hopper = replace(packed.format, backend="hopper")
+    blocks = layout.pack_codes(codes, hopper)
+    assert torch.equal(layout.unpack_codes(blocks, hopper), codes)
+    assert torch.equal(blocks[..., 1024:1040], packed.values[..., 16:32])  # the first row's second piece
     tensors = packed.values, packed.group_scales, packed.channel_scales
     assert sum(tensor.nbytes for tensor in tensors) == packed.format.packed_bytes
 
