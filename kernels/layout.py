@@ -7,9 +7,9 @@
 
 N and K are padded with zero weights. Blocks of the same columns are adjacent, so a tile of any height is one
 copy. In a block a row has 64 bytes. Its word i holds columns 4i to 4i + 3 and the same 64 further on: the two
-words that one thread feeds to the tensor core. For Triton the rows follow each other. For Hopper, which copies
-a block as it is, all rows' first 16 bytes come first, and so on, which avoids bank conflicts. In a gated
-weight, gate and up rows alternate in eights, so one thread ends up with both.
+words that one thread feeds to the tensor core. For Triton the rows follow each other. For Hopper, which
+copies a block as it is, all rows' first 16 bytes come first, and so on, which avoids bank conflicts. In a
+gated weight, gate and up rows alternate in eights, so one thread ends up with both.
 """
 
 import torch
