@@ -1,0 +1,106 @@
+"""What zero points, small groups and pre-quant scales cost a MoE layer on a GPU.
+
+    python -m eval.formats [--output FILE]
+
+The layer has Qwen3-30B-A3B's shape. Each case runs the norm and the experts in a CUDA graph, with a
+new routing for every call. It does not import vLLM.
+"""
+
+import argparse
+import json
+import statistics
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import torch
+from torch import Tensor
+from triton.testing import do_bench_cudagraph
+
+from vllm_w4a8.kernels import ops, reference
+from vllm_w4a8.kernels.routing import Chosen, Logits
+from vllm_w4a8.kernels.variants import InputMap
+from vllm_w4a8.kernels.weights import Int4Weight, KernelWeight
+
+EXPERTS, TOP_K, HIDDEN, WIDTH = 128, 8, 2048, 768
+TOKENS = (1, 32, 512, 8192)
+ROUTINGS = 8  # together they touch more weights than L2 holds
+BASELINE = "symmetric, groups of 128"
+
+Pair = tuple[KernelWeight, KernelWeight]
+
+
+def weights(group: int = 128, zeros: bool = False) -> Pair:
+    def matrix(rows: int, columns: int, gated: bool) -> KernelWeight:
+        codes = torch.randint(256, (EXPERTS, rows, columns // 2), dtype=torch.uint8)
+        scales = (torch.rand(EXPERTS, rows, columns // group) + 1) / (8 * columns**0.5)
+        points = torch.randint(6, 11, scales.shape, dtype=torch.uint8) if zeros else None
+        return ops.prepare(Int4Weight(codes, scales, points, group, columns), torch.int8, gated)
+
+    return matrix(2 * WIDTH, HIDDEN, True), matrix(HIDDEN, WIDTH, False)
+
+
+def cases() -> dict[str, Callable[[Tensor, Chosen | Logits, Tensor], None]]:
+    gain, factors = torch.ones(HIDDEN, dtype=torch.bfloat16), torch.rand(EXPERTS, HIDDEN) + 0.5
+    order, plain = torch.rand(EXPERTS, HIDDEN).argsort().int(), weights()
+
+    def layer(
+        x: Tensor,
+        routing: Chosen | Logits,
+        out: Tensor,
+        pair: Pair = plain,
+        in_norm: Tensor | None = None,
+        after_norm: InputMap | None = None,
+    ) -> None:
+        """Where the experts quantize for themselves, the norm's own 8-bit output goes unused."""
+        q, scale, normed, _ = ops.rms_norm_quant(x, x, gain, 1e-6, False, torch.int8, factors=in_norm)
+        ops.moe(*((normed, None) if after_norm else (q, scale)), *pair, routing, out, inputs=after_norm)
+
+    return {
+        BASELINE: layer,
+        "zero points": partial(layer, pair=weights(zeros=True)),
+        "groups of 32": partial(layer, pair=weights(32)),
+        "shared pre-quant scale, in the norm": partial(layer, in_norm=factors[:1]),
+        "shared pre-quant scale, in its own pass": partial(layer, after_norm=InputMap(None, factors[:1])),
+        "a pre-quant scale for each expert": partial(layer, after_norm=InputMap(None, factors)),
+        "activation order": partial(layer, after_norm=InputMap(order)),
+    }
+
+
+def calls(case: Callable[..., None], tokens: int) -> Callable[[], None]:
+    torch.manual_seed(tokens)
+    x, out = torch.randn(2, tokens, HIDDEN, dtype=torch.bfloat16)
+    routings = [
+        reference.choose(Logits(torch.randn(tokens, EXPERTS), TOP_K, True)).plain() for _ in range(ROUTINGS)
+    ]
+
+    def run() -> None:
+        for routing in routings:
+            case(x, routing, out)
+
+    return run
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--output", type=Path, help="a JSON file")
+    arguments = parser.parse_args()
+    if not torch.cuda.is_available():
+        raise SystemExit("this benchmark needs a GPU")
+    times: dict[str, dict[int, float]] = {}
+    with torch.device("cuda"):
+        for name, case in cases().items():
+            row = times[name] = {}
+            for tokens in TOKENS:
+                row[tokens] = 1000 * do_bench_cudagraph(calls(case, tokens), return_mode="median") / ROUTINGS
+            ratio = statistics.geometric_mean(row[tokens] / times[BASELINE][tokens] for tokens in TOKENS)
+            print(
+                f"{name:42}", *(f"{row[tokens]:8.1f}" for tokens in TOKENS), f"us  {ratio:.3f}x", flush=True
+            )
+    if arguments.output:
+        result = {"device": torch.cuda.get_device_name(), "microseconds": times}
+        arguments.output.write_text(json.dumps(result, indent=1) + "\n")
+
+
+if __name__ == "__main__":
+    main()
