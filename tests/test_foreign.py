@@ -5,13 +5,24 @@ from dataclasses import replace
 
 import pytest
 import torch
+from vllm.model_executor.layers.attention import Attention
+from vllm.model_executor.layers.quantization.kv_cache import BaseKVCacheMethod
 
 from tests.support.compressed import FP8_STATIC, compress, quantization_config, read_tensors, write_checkpoint
 from tests.support.engine import engine, prompt_logprobs
 from tests.support.formats import FORMATS, GPTQ
 from tests.support.models import load_reference, random_tokens, reference_logprobs, write_model
-from tests.support.plugin import counted_quantizations, distance, load_model, model_of, w4a8_engine
+from tests.support.plugin import (
+    counted_quantizations,
+    distance,
+    layer_context,
+    load_model,
+    model_of,
+    w4a8_engine,
+)
 from vllm_w4a8.checkpoints import format_of
+from vllm_w4a8.checkpoints.headers import Header
+from vllm_w4a8.config import W4A8Config
 from vllm_w4a8.report import report
 from vllm_w4a8.selection import stock_config
 
@@ -154,3 +165,24 @@ def test_a_bf16_draft_layer_that_the_config_forgot_stays_unquantized(tmp_path):
     assert "unquantized" not in report(load_model(model)).layers["routed experts"]
     draft = load_model(model, hf_overrides={"architectures": ["Glm4MoeMTPModel"]})
     assert {runs for kind in report(draft).layers.values() for runs in kind} == {"unquantized"}
+
+
+@pytest.mark.cpu_mode
+@pytest.mark.parametrize(
+    "config",
+    [
+        quantization_config() | dict(kv_cache_scheme=FP8_STATIC),
+        FORMATS["modelopt"].config | dict(kv_cache_quant_algo="FP8"),
+    ],
+)
+def test_a_quantized_kv_cache_is_left_to_vllm(tmp_path, config):
+    with layer_context(write_model(tmp_path, "qwen3")):
+        attention = Attention(4, 64, 0.125, prefix="attn")
+        assert isinstance(W4A8Config(config).get_quant_method(attention, "attn"), BaseKVCacheMethod)
+
+
+def test_w4afp8_experts_that_stayed_in_fp8_go_to_vllm():
+    expert = "model.layers.61.mlp.experts.0.up_proj"
+    form = format_of(FORMATS["w4afp8"].config, {f"{expert}.weight": Header(torch.float8_e4m3fn, (128, 128))})
+    assert form.scheme(expert).describe() == "block FP8 x FP8 on vLLM's fp8"
+    assert form.scheme(expert.replace("61", "60")).describe().startswith("INT4")

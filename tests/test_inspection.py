@@ -20,7 +20,7 @@ EXPERT = "model.layers.1.mlp.experts.2.up_proj"
 
 @pytest.fixture(scope="module")
 def source(tmp_path_factory):
-    return write_model(tmp_path_factory.mktemp("float"), "qwen3_moe", num_experts=4)
+    return write_model(tmp_path_factory.mktemp("float"), "qwen3_moe", num_experts=12)
 
 
 @pytest.fixture(scope="module")

@@ -1,5 +1,6 @@
 """Tensor, expert, pipeline and data parallelism: `vllm serve` with real worker processes, in CPU mode."""
 
+import json
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -22,7 +23,7 @@ COMMON = f"""
 """
 
 
-def served(model, arguments, folder):
+def served(model, arguments, folder, runs):
     """Each prompt's log-probabilities, asked for at once so that every data-parallel rank gets some."""
     server = Server(model, (COMMON + arguments).split(), folder / "server.log", folder / "cache", 400)
 
@@ -35,14 +36,15 @@ def served(model, arguments, folder):
 
     try:
         server.wait_until_up()
+        assert all(runs in found for found in server.inspect()["layers"]["routed experts"])
         with ThreadPoolExecutor(len(PROMPTS)) as pool:
             return torch.cat(list(pool.map(logprobs, PROMPTS)))
     finally:
         server.stop()
 
 
-def in_one_process(model):
-    with w4a8_engine(model) as llm:
+def in_one_process(model, options=None):
+    with w4a8_engine(model, options) as llm:
         return torch.cat([prompt_logprobs(llm, prompt) for prompt in PROMPTS])
 
 
@@ -67,22 +69,26 @@ def static(tmp_path_factory):
     ids=["expert", "pipeline", "data-and-expert", "data"],
 )
 def test_static_scales_give_what_one_process_gives(static, tmp_path, capsys, arguments):
-    gap = distance(served(static, arguments, tmp_path), in_one_process(static))
+    gap = distance(served(static, arguments, tmp_path, "INT8 (static)"), in_one_process(static))
     with capsys.disabled():
         print(f"\n>> {arguments}: {gap:.6f}")
     assert gap < 2e-3
 
 
-@pytest.mark.parametrize("form", ["gptq-act-order", "auto-round", None])
-def test_tensor_parallel_shards_may_cut_groups_anywhere(tmp_path, capsys, form):
+@pytest.mark.parametrize(
+    ("form", "activations"), [("gptq-act-order", "int8"), ("modelopt-by-expert", "int8"), (None, "fp8")]
+)
+def test_tensor_parallel_shards_may_cut_groups_anywhere(tmp_path, capsys, form, activations):
     sizes = dict(moe_intermediate_size=176, intermediate_size=208, mlp_only_layers=[1])
     model = twin = write_model(tmp_path / "float", "qwen3_moe", **sizes)
     if form:
         model, twin = FORMATS[form].write(model, tmp_path)
     reference = load_reference(twin)
     expected = torch.cat([reference_logprobs(reference, prompt) for prompt in PROMPTS])
-    sharded = distance(served(model, "--tensor-parallel-size 2", tmp_path), expected)
-    whole = distance(in_one_process(model), expected)
+    options = json.dumps({"w4a8_moe": {"activations": activations}}, separators=(",", ":"))
+    arguments = f"--tensor-parallel-size 2 --additional-config {options}"
+    sharded = distance(served(model, arguments, tmp_path, f"x {activations.upper()} (per token)"), expected)
+    whole = distance(in_one_process(model, {"activations": activations}), expected)
     with capsys.disabled():
         print(f"\n>> {form}: {sharded:.4f} from floats on two ranks, {whole:.4f} on one")
     assert sharded < 1.2 * whole

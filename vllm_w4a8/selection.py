@@ -59,6 +59,8 @@ def stock_config(scheme: Foreign) -> QuantizationConfig:
 
 
 def _foreign_method(layer: nn.Module, name: str, scheme: Foreign) -> QuantizeMethodBase | None:
+    if current_platform.is_cpu() and (scheme.label != "FP8 x FP8" or not isinstance(layer, LinearBase)):
+        raise ValueError(f"{NAME}: {name} is {scheme.describe()}, which needs a GPU")
     stock = stock_config(scheme)
     vars(layer).update(quant_config=stock, w4a8_foreign=scheme.describe())
     return stock.get_quant_method(layer, name)

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+from vllm.model_executor.models.qwen3_vl import Qwen3VLForConditionalGeneration
 
 from tests.support import formats
 from tests.support.compressed import edit_checkpoint, read_tensors, write_checkpoint
@@ -22,6 +23,10 @@ from tests.support.plugin import (
     w4a8_engine,
 )
 from vllm_w4a8.checkpoints import format_of
+from vllm_w4a8.checkpoints.checkpoint import Checkpoint
+from vllm_w4a8.checkpoints.headers import read_headers
+from vllm_w4a8.checkpoints.scheme import Kind, Site
+from vllm_w4a8.options import Options
 from vllm_w4a8.report import report
 
 pytestmark = pytest.mark.cpu_mode
@@ -186,6 +191,18 @@ def test_a_checkpoint_whose_experts_were_skipped_is_refused(source, tmp_path):
     model, _ = replace(FORMATS["compressed"], targets=r"self_attn.*_proj$").write(source, tmp_path)
     with pytest.raises(ValueError, match="quantizes the experts, but only float tensors for them"):
         load_model(model)
+
+
+def test_a_multimodal_models_names_lead_back_to_the_checkpoints(source, tmp_path):
+    model, _ = replace(FORMATS["awq"], targets=r"mlp.*_proj$").write(source, tmp_path)
+    stored = read_headers(str(model))
+    checkpoint = Checkpoint(
+        FORMATS["awq"].config, {k.replace("model.", "model.language_model."): h for k, h in stored.items()}
+    )
+    checkpoint.rename(Qwen3VLForConditionalGeneration.hf_to_vllm_mapper.get_rename_mapper().map_name)
+    down, out = (f"language_model.model.layers.1.{name}" for name in ("mlp.down_proj", "self_attn.o_proj"))
+    assert checkpoint.scheme(Site(down, Kind.MLP, (down,), True), Options()).weight_bits == 4
+    assert checkpoint.scheme(Site(out, Kind.ATTENTION, (out,), True), Options()) is None
 
 
 def move_config_out(model, directory, content):

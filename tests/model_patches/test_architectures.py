@@ -2,6 +2,9 @@
 
 import pytest
 import torch
+from vllm import ModelRegistry
+from vllm.forward_context import set_forward_context
+from vllm.model_executor.model_loader import get_model
 
 from tests.support.compressed import edit_checkpoint, read_tensors
 from tests.support.engine import prompt_logprobs
@@ -102,6 +105,34 @@ def test_norms_that_vllm_fuses_with_an_all_reduce_are_left_to_it(tmp_path):
         config.parallel_config.tensor_parallel_size = 2
         assert "all-reduce" in _reason_not_to_hoist(config, Options())
         assert _reason_not_to_hoist(config, Options(hoist=True)) is None
+
+
+@pytest.mark.cpu_mode
+def test_the_norms_of_qwen3_5s_cuda_code_hand_over(tmp_path):
+    """A CPU cannot run that model, but it can load it and call a layer's steps as the layer does."""
+    ModelRegistry.register_model(
+        "CudaQwen3_5MoeForCausalLM", "vllm.models.qwen3_5.nvidia.model:Qwen3_5MoeForCausalLM"
+    )
+    names = dict(hf_overrides={"architectures": ["CudaQwen3_5MoeForCausalLM"]})
+    with layer_context(write(tmp_path, "qwen3_5_moe_text"), **names) as config:
+        model = get_model(vllm_config=config)
+        layer, (x, residual) = model.model.layers[0], torch.randn(2, 5, 256)
+        first, second, qkv = layer.input_layernorm, layer.post_attention_layernorm, layer.self_attn.qkv_proj
+        assert type(first).__name__ == "Qwen3_5RMSNorm"
+        unit = torch.nn.functional.rms_norm(x + residual, (256,), eps=first.variance_epsilon)
+
+        quantized, plain, total = first.forward_fused(x, residual, qkv, write_y=False)
+        assert plain is None and torch.equal(total, x + residual)
+        torch.testing.assert_close(qkv(quantized)[0], qkv(unit * (1 + first.weight))[0])
+
+        quantized, plain, _ = second.forward_fused(x, residual, None)
+        assert quantized is None
+        outputs = []
+        for normed in plain, unit * (1 + second.weight):
+            with set_forward_context(None, config, num_tokens=5):
+                outputs.append(layer.mlp(normed))
+        torch.testing.assert_close(*outputs)
+    assert (report(model).moe_calls, report(model).moe_hand_overs) == (2, 1)
 
 
 @pytest.mark.gpu

@@ -1,6 +1,6 @@
 """One reader for each checkpoint format. Nothing here imports vLLM."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from typing import Any
 
 from ..options import NAME
@@ -9,12 +9,13 @@ from .awq import Awq
 from .compressed_tensors import CompressedTensors
 from .fp8 import Fp8
 from .gptq import Gptq
+from .headers import Headers
 from .modelopt import ModelOpt, flattened
 from .scheme import Format
 from .w4afp8 import W4AFp8
 
 # Keyed by `quant_method` in the checkpoint's `quantization_config`.
-_FORMATS: dict[str, Callable[[dict[str, Any], Collection[str]], Format]] = {
+_FORMATS: dict[str, Callable[[dict[str, Any], Headers], Format]] = {
     "compressed-tensors": CompressedTensors,
     "gptq": Gptq,
     "awq": Awq,
@@ -35,7 +36,7 @@ def format_name(config: dict[str, Any]) -> str:
     return str(config.get("quant_method")).lower().replace("_", "-")
 
 
-def format_of(config: dict[str, Any], tensors: Collection[str] = ()) -> Format:
+def format_of(config: dict[str, Any], headers: Headers | None = None) -> Format:
     """The reader of a checkpoint with this `quantization_config` and these tensors."""
     if (name := format_name(config)) not in _FORMATS:
         raise ValueError(
@@ -43,4 +44,4 @@ def format_of(config: dict[str, Any], tensors: Collection[str] = ()) -> Format:
             f"unquantized and {', '.join(_FORMATS)} checkpoints. "
             "Without --quantization, vLLM uses its own method."
         )
-    return _FORMATS[name](config, tensors)
+    return _FORMATS[name](config, headers or {})

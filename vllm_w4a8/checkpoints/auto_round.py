@@ -1,12 +1,12 @@
 """AutoRound's own export: GPTQ's or AWQ's layout, with exceptions for single modules."""
 
-from collections.abc import Collection
 from typing import Any
 
 from . import common
 from .awq import awq_scheme
 from .common import field, refuse
 from .gptq import gptq_scheme
+from .headers import Headers
 from .scheme import Foreign, Scheme
 
 # By `packing_format`: the version of GPTQ's layout, or None for AWQ's.
@@ -21,7 +21,7 @@ _VERSIONS = {
 class AutoRound:
     kv_cache: Foreign | None = None
 
-    def __init__(self, config: dict[str, Any], tensors: Collection[str] = ()) -> None:
+    def __init__(self, config: dict[str, Any], headers: Headers) -> None:
         exceptions = field(config, "extra_config", {})
         self.default = _scheme(config)
         self.exceptions = {name: _scheme(config | field(exceptions, name, {})) for name in exceptions}

@@ -1,6 +1,5 @@
 """AWQ's `gemm` layout. Its smoothing is already folded into the neighbouring weights."""
 
-from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -9,6 +8,7 @@ from torch import Tensor
 from ..kernels.weights import pack_nibbles, unpack_nibbles
 from . import common
 from .common import field, refuse
+from .headers import Headers
 from .scheme import Foreign, Matrix, Role, Scheme, Stored
 
 _NIBBLE_OF_ROW = [0, 4, 1, 5, 2, 6, 3, 7]  # a word holds its even rows first
@@ -17,7 +17,7 @@ _NIBBLE_OF_ROW = [0, 4, 1, 5, 2, 6, 3, 7]  # a word holds its even rows first
 class Awq:
     kv_cache: Foreign | None = None
 
-    def __init__(self, config: dict[str, Any], tensors: Collection[str] = ()) -> None:
+    def __init__(self, config: dict[str, Any], headers: Headers) -> None:
         self.default = awq_scheme(config)
         self.skipped = common.names(config, "modules_to_not_convert")
 

@@ -17,6 +17,7 @@ from .scheme import Foreign, Kind, Matrix, Role, Scheme, Site, Stored, is_wide_f
 
 _BESIDE_ANY_WEIGHT = {"bias", "e_score_correction_bias", "output_scale"}
 _BESIDE_ANY_WEIGHT |= {f"{x}_{what}" for x in "qkv" for what in ("scale", "zero_point")}
+_QUANTIZED = ("weight_packed", "weight_scale", "weight_zero_point", "qweight", "qzeros", "input_scale")
 _BIAS = Stored("bias", Role.BIAS)
 REMEDY = "Download or export the checkpoint again."
 
@@ -28,7 +29,7 @@ class Checkpoint:
     """
 
     def __init__(self, config: dict[str, Any], headers: Mapping[str, Header] | None = None) -> None:
-        self.format = format_of(config, headers or ())
+        self.format = format_of(config, headers)
         self.stored: dict[str, dict[str, Header]] = defaultdict(dict)  # by module, as the files have them
         for name, header in (headers or {}).items():
             module, leaf = split_name(name)
@@ -40,7 +41,7 @@ class Checkpoint:
             self._add(module, tensors)
         self.in_model = {module: module for module in self.modules}  # by the name that vLLM's model has
         self.widened: set[str] = set()  # INT4 modules that a layer of ours cannot take as they are
-        self.biasless: set[str] = set()  # modules whose layer in the model has no bias
+        self.biasless: set[str] = set()  # INT4 modules whose layer in the model has no bias
         self._check_some_expert_is_quantized()
 
     def _add(self, module: str, tensors: dict[str, Header]) -> None:
@@ -132,9 +133,9 @@ class Checkpoint:
             if isinstance(scheme, Scheme):
                 self.check_names(module, scheme)
         if not site.has_bias:
-            self.biasless.update(modules)
+            self.biasless.update(module for module in modules if isinstance(found[module], Scheme))
         if site.kind is Kind.EXPERTS:
-            self._check_no_more_experts(modules[-1])
+            self._check_no_more_experts(modules)
         agreed = _agreed(found, site.kind)
         if isinstance(agreed, Foreign):
             return agreed
@@ -165,11 +166,11 @@ class Checkpoint:
             (self.in_model[candidate] for candidate in candidates if candidate in self.in_model), None
         )
 
-    def _check_no_more_experts(self, last: str) -> None:
+    def _check_no_more_experts(self, modules: list[str]) -> None:
         """vLLM would pass over them without a word."""
-        if (expert := EXPERT.fullmatch(last)) and expert["number"]:
+        if (expert := EXPERT.fullmatch(modules[-1])) and expert["number"]:
             surplus = f"{expert['layer']}.{int(expert['number']) + 1}.{expert['projection']}"
-            if surplus in self.modules:
+            if surplus in self.modules and surplus not in modules:
                 raise ValueError(
                     f"{NAME}: {surplus} is one more expert than the model's config has. {REMEDY}"
                 )
@@ -207,7 +208,7 @@ class Checkpoint:
 def _is_float(tensors: Mapping[str, Header]) -> bool:
     if "weight" in tensors:
         return is_wide_float(tensors["weight"].dtype) and not any("weight_scale" in leaf for leaf in tensors)
-    return not any(leaf.startswith(("weight_", "qweight", "qzeros", "input_scale")) for leaf in tensors)
+    return not any(leaf.startswith(_QUANTIZED) for leaf in tensors)
 
 
 def _synonym(module: str) -> str:

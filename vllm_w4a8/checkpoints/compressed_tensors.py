@@ -13,6 +13,7 @@ from torch import Tensor
 from ..kernels.weights import SYMMETRIC_ZERO, pack_nibbles
 from . import common
 from .common import field, refuse
+from .headers import Headers
 from .scheme import Foreign, Matrix, Role, Scheme, Stored
 
 _METHOD = "compressed-tensors"
@@ -21,7 +22,7 @@ _REGEX = "re:"
 
 
 class CompressedTensors:
-    def __init__(self, config: dict[str, Any], tensors: Collection[str] = ()) -> None:
+    def __init__(self, config: dict[str, Any], headers: Headers) -> None:
         sparsity = field(config, "sparsity_config", {}).get("format", "dense")
         if config.get("transform_config") or sparsity != "dense":
             refuse("transform_config" if sparsity == "dense" else "sparsity_config")

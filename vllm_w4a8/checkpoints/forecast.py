@@ -1,6 +1,7 @@
 """What start-up will make of a checkpoint, from its configs and tensor headers alone and without vLLM."""
 
 import math
+import re
 from collections import Counter, defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -108,7 +109,7 @@ class _Survey:
     def run(self) -> None:
         self._check_divides(self.config.get("num_attention_heads") or self.ranks, "attention heads")
         layers = defaultdict(list)
-        for module in self.modules:
+        for module in filter(self._is_served, self.modules):
             parent, _, leaf = module.rpartition(".")
             expert = EXPERT.fullmatch(module)
             layers[
@@ -127,6 +128,11 @@ class _Survey:
                 runs = self.result.layers[name] = scheme.describe() if scheme else "unquantized"
                 counts[site.kind][runs] += 1
         self.result.summary = {kind.value: dict(schemes) for kind, schemes in counts.items() if schemes}
+
+    def _is_served(self, module: str) -> bool:
+        """Only speculative decoding loads the layers for multi-token prediction."""
+        layer, count = re.search(r"^model\.layers\.(\d+)\.", module), self.config.get("num_hidden_layers")
+        return not module.startswith("mtp.") and not (layer and count and int(layer[1]) >= count)
 
     def _check_divides(self, count: int, what: str) -> None:
         if count % self.ranks:

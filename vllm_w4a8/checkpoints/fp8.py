@@ -1,16 +1,16 @@
 """vLLM's `fp8` format. Every quantized layer goes to vLLM's own method; the plugin adds the hoist."""
 
-from collections.abc import Collection
 from typing import Any
 
 from . import common
+from .headers import Headers
 from .scheme import Foreign, Scheme
 
 
 class Fp8:
     kv_cache: Foreign | None
 
-    def __init__(self, config: dict[str, Any], tensors: Collection[str] = ()) -> None:
+    def __init__(self, config: dict[str, Any], headers: Headers) -> None:
         self.skipped = common.names(config, "ignored_layers") or common.names(
             config, "modules_to_not_convert"
         )

@@ -1,6 +1,6 @@
 """GPTQ, from AutoGPTQ, GPTQModel and AutoRound. Version 1 stores each zero point less one."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,6 +9,7 @@ from torch import Tensor
 from ..kernels.weights import SYMMETRIC_ZERO
 from . import common
 from .common import field, refuse
+from .headers import Headers
 from .scheme import Foreign, Matrix, Role, Scheme, Stored
 
 _SKIP, _OVERRIDE = "-:", "+:"
@@ -17,7 +18,7 @@ _SKIP, _OVERRIDE = "-:", "+:"
 class Gptq:
     kv_cache: Foreign | None = None
 
-    def __init__(self, config: dict[str, Any], tensors: Collection[str] = ()) -> None:
+    def __init__(self, config: dict[str, Any], headers: Headers) -> None:
         for key in ("is_marlin_format", "rotation", "adapter"):
             if config.get(key):
                 refuse(key)

@@ -1,6 +1,7 @@
 """The names, types and shapes of a checkpoint's tensors, from a folder or the hub, without their data."""
 
 import json
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,6 +22,9 @@ _DTYPES = {
 class Header(NamedTuple):
     dtype: torch.dtype  # uint8 also stands for the narrow types that no reader of ours takes
     shape: tuple[int, ...]
+
+
+Headers = Mapping[str, Header]
 
 
 def read_headers(model: str, revision: str | None = None, fetch: bool = True) -> dict[str, Header]:

@@ -1,6 +1,5 @@
 """ModelOpt's W4A8_AWQ: y = (x * pre_quant_scale) @ (codes * weight_scale).T. Its FP8 and NVFP4 go to vLLM."""
 
-from collections.abc import Collection
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -10,6 +9,7 @@ from torch import Tensor
 from ..kernels.weights import pack_nibbles
 from . import common
 from .common import field, refuse
+from .headers import Headers
 from .names import EXPERT
 from .scheme import Foreign, Matrix, Role, Scheme, Stored
 
@@ -22,7 +22,7 @@ def flattened(config: dict[str, Any]) -> dict[str, Any]:
 
 
 class ModelOpt:
-    def __init__(self, config: dict[str, Any], tensors: Collection[str] = ()) -> None:
+    def __init__(self, config: dict[str, Any], headers: Headers) -> None:
         fields = flattened(config)
         self.skipped = common.names(fields, "exclude_modules") or common.names(fields, "ignore")
         cache = "FP8" if fields.get("kv_cache_scheme") else fields.get("kv_cache_quant_algo")

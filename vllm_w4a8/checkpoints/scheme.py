@@ -172,7 +172,7 @@ class Foreign:
 
 
 class Format(Protocol):
-    """One checkpoint format, made from its `quantization_config` and the names of its tensors.
+    """One checkpoint format, made from its `quantization_config` and its tensors' headers.
 
     It knows modules by the checkpoint's names, and is pickled to the workers.
     """

@@ -14,15 +14,15 @@ from .scheme import Matrix, Role, Scheme, check_finite
 
 Tensors = Iterable[tuple[str, Tensor]]
 _ROWS_AT_ONCE = 4096
+# Not every float tensor: a mask may hold infinities.
+_CHECKED = {"weight", "bias", "e_score_correction_bias", "weight_scale", "weight_scale_inv", "input_scale"}
 
 
 def checked(tensors: Tensors, quantized: bool) -> Iterator[tuple[str, Tensor]]:
     """Stop at NaN or infinity. Float experts are most of a model, so a rank checks only those it rounds."""
     for name, tensor in tensors:
         module, leaf = split_name(name)
-        if leaf.endswith(("weight", "bias", "scale", "scale_inv")) and (
-            quantized or not EXPERT.fullmatch(module)
-        ):
+        if leaf in _CHECKED and (quantized or not EXPERT.fullmatch(module)):
             try:
                 check_finite(tensor)
             except ValueError as error:

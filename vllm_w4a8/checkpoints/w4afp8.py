@@ -1,6 +1,5 @@
 """`w4afp8`: signed INT4 routed experts with FP8 activations, and block FP8 elsewhere, which goes to vLLM."""
 
-from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -8,16 +7,21 @@ from torch import Tensor
 
 from . import common
 from .fp8 import Fp8
+from .headers import Headers
 from .scheme import Foreign, Matrix, Role, Scheme, Stored
 
 _EXPERTS = ".experts."
 
 
 class W4AFp8(Fp8):
-    def __init__(self, config: dict[str, Any], tensors: Collection[str] = ()) -> None:
-        super().__init__({"activation_scheme": "dynamic", "weight_block_size": [128, 128]} | config)
+    def __init__(self, config: dict[str, Any], headers: Headers) -> None:
+        super().__init__({"activation_scheme": "dynamic", "weight_block_size": [128, 128]} | config, headers)
         # The config does not say whether the experts were calibrated.
-        static = any(_EXPERTS in name and name.endswith(".input_scale") for name in tensors)
+        static = any(_EXPERTS in name and name.endswith(".input_scale") for name in headers)
+        # A draft layer's experts may have stayed in FP8.
+        self.in_fp8 = {
+            n.removesuffix(".weight") for n, header in headers.items() if header.dtype == common.FP8
+        }
         stored = (
             Stored("weight", Role.CODES, torch.int8, _codes, (1, 2)),
             Stored("weight_scale_inv", Role.SCALES),  # a multiplier, despite its name
@@ -26,7 +30,7 @@ class W4AFp8(Fp8):
         self.experts = Scheme(stored, 4, common.group_size(config), common.FP8)
 
     def scheme(self, module: str) -> Scheme | Foreign:
-        return self.experts if _EXPERTS in module else super().scheme(module)
+        return self.experts if _EXPERTS in module and module not in self.in_fp8 else super().scheme(module)
 
 
 def _codes(pairs: Tensor, matrix: Matrix) -> Tensor:
