@@ -9,11 +9,13 @@ from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers import activation as stock
 from vllm.model_executor.layers.fused_moe import FusedMoEFactory, RoutedExperts
 from vllm.model_executor.layers.fused_moe.activation import MoEActivation
-from vllm.model_executor.layers.linear import RowParallelLinear
+from vllm.model_executor.layers.fusion.quant_activation import QuantizedActivation, get_input_quant_key
+from vllm.model_executor.layers.linear import ReplicatedLinear, RowParallelLinear
 
 from tests.support.formats import FORMATS, seeded
 from tests.support.models import write_model
 from tests.support.plugin import layer_context
+from vllm_w4a8.checkpoints.unquantized import round_trip
 from vllm_w4a8.config import W4A8Config
 from vllm_w4a8.kernels import reference
 from vllm_w4a8.kernels.routing import Chosen
@@ -166,6 +168,17 @@ def test_each_activation_runs_with_biases_on_three_ranks(name, parameters, activ
     assert error(layer.summed_over_ranks(3), layer.expected(activate)) < 0.05
 
 
+@pytest.mark.parametrize("activation", ["swigluoai", "relu2_no_mul"])
+def test_float_experts_with_biases_are_rounded_as_they_load(activation):
+    layer = Experts("gptq", 256, activation=activation, has_bias=True)
+    layer.form = replace(layer.form, config=None)
+    layer.tensors = {f"{name}.bias": bias for name, bias in layer.biases.items()}
+    layer.tensors |= {f"{name}.weight": weight for name, weight in layer.floats.items()}
+    layer.floats = {name: round_trip(weight) for name, weight in layer.floats.items()}
+    activate = next(row[2] for row in ACTIVATIONS if row[0] == activation)
+    assert error(layer.summed_over_ranks(2), layer.expected(activate)) < 0.04
+
+
 def test_the_router_weight_may_go_on_the_input():
     layer = Experts("gptq", 64, apply_router_weight_on_input=True, has_bias=True)
     assert error(layer.summed_over_ranks(), layer.expected()) < 0.03
@@ -229,3 +242,16 @@ def test_a_linear_layers_ranks_add_up(name, rows, columns, ranks):
             layer, x[:, rank * count : (rank + 1) * count]
         )
     assert error(total.flatten(), (x @ rounded.floats().T).flatten()) < 0.02
+
+
+def test_vllms_own_producers_cannot_skip_a_pre_quant_scale():
+    form = FORMATS["modelopt"]
+    layer = ReplicatedLinear(128, 8, bias=False, quant_config=W4A8Config(form.config), prefix="down_proj")
+    loaded_linear(layer, form, form.round("down_proj", random("weight", 8, 128)))
+    assert get_input_quant_key(layer) is None
+    x = random("x", 2, 128)
+    foreign = QuantizedActivation(
+        *reference.quantize(x, torch.int8), x.dtype, x.shape, layer.quant_method.key
+    )
+    with pytest.raises(ValueError, match="quantized without its scale or order"):
+        layer(foreign)

@@ -16,7 +16,7 @@ from vllm.model_executor.layers.linear import (
 from vllm.model_executor.model_loader.reload.layerwise import initialize_online_processing
 from vllm.platforms import current_platform
 
-from .activations import attached
+from .activations import NormedActivation, attached
 from .checkpoints.scheme import Int8Weight
 from .kernels import ops, reference
 from .kernels.variants import InputMap
@@ -84,6 +84,8 @@ class W4A8LinearMethod(W4A8Method, LinearMethodBase):
 
     def _quantized(self, layer: Any, x: Any) -> tuple[Tensor, Tensor, torch.dtype]:
         ready = as_quantized_activation(x, self.key)
+        if ready is not None and self.maps_inputs and not isinstance(ready, NormedActivation):
+            raise ValueError(f"{NAME}: {self.site.name} got an input quantized without its scale or order")
         if ready is None and not self.scheme.static_input and not self.maps_inputs:
             twin = attached(x)  # a shared expert's input, quantized for the routed experts
             ready = twin if twin is not None and twin.quant_key == self.key else None

@@ -142,3 +142,14 @@ def test_qwen3_5_on_cuda(tmp_path):
     hoisted, _, summary = run(source, dtype="bfloat16")
     assert summary.norms_hoisted == 3 and summary.moe_hand_overs == summary.moe_calls > 0
     assert distance(hoisted, run(source, {"hoist": False}, dtype="bfloat16")[0]) < 0.05
+
+
+@pytest.mark.gpu
+def test_deepseeks_latent_attention_on_cuda(tmp_path, monkeypatch):
+    monkeypatch.delenv("VLLM_MLA_DISABLE")
+    sizes = dict(kv_lora_rank=512, qk_nope_head_dim=128, qk_rope_head_dim=64, v_head_dim=128)
+    source = write(tmp_path / "float", "deepseek_v3", num_attention_heads=16, num_key_value_heads=16, **sizes)
+    model, twin = FORMATS["awq"].write(source, tmp_path)
+    logprobs, counts, summary = run(model, dtype="bfloat16")
+    assert (summary.norms_hoisted, counts["separate"]) == (4, SEPARATE["deepseek_v3"])
+    assert distance(logprobs, reference_logprobs(load_reference(twin), TOKENS)) < 0.05
