@@ -50,10 +50,15 @@ def in_one_process(model, options=None):
 
 @pytest.fixture(scope="module")
 def static(tmp_path_factory):
-    """The last expert has the widest input scale, and only one rank holds it."""
+    """The last expert has the widest input scale, and only one rank holds it.
+
+    Attention stays in floats: each shard of an o_proj would fold its own scales, which tips 8-bit roundings.
+    """
     folder = tmp_path_factory.mktemp("static")
     source = write_model(folder / "float", "qwen3_moe")
-    model = write_compressed(source, folder / "model", quantization_config(inputs=INT8_STATIC))
+    model = write_compressed(
+        source, folder / "model", quantization_config(inputs=INT8_STATIC), skip="self_attn"
+    )
     widest = {f"model.layers.{i}.mlp.experts.7.up_proj.input_scale": torch.tensor([0.15]) for i in range(2)}
     return edit_checkpoint(model, folder / "edited", widest)
 
