@@ -92,6 +92,19 @@ def test_only_its_own_output_is_replaced_and_only_when_told(tmp_path, source):
         assert contents(tmp_path / name) == {"mine.txt": b"keep"}
 
 
+def test_a_folder_that_appears_during_the_run_is_kept(tmp_path, source, monkeypatch):
+    out, save = tmp_path / "out", output.Workspace.save_state
+
+    def save_and_intrude(*arguments):
+        save(*arguments)
+        shutil.copytree(source, out)
+
+    monkeypatch.setattr(output.Workspace, "save_state", save_and_intrude)
+    with pytest.raises(FileExistsError, match="not this quantizer's"):
+        run(source, out, overwrite=True)
+    assert contents(out) == contents(source)
+
+
 def test_two_runs_cannot_share_an_output(tmp_path, source):
     with output.workspace(tmp_path / "out", {}, False), pytest.raises(FileExistsError, match="another run"):
         run(source, tmp_path / "out", overwrite=True)

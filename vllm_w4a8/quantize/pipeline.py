@@ -79,6 +79,7 @@ def run(
         modules = [module for layer in done for module in layer]
         totals = {key: sum(module.get(key, 0) for module in modules) for key in _TOTALS}
         report = facts | {"totals": totals, "modules": modules}
+        check_target(target, source, overwrite)  # it may have appeared meanwhile
         work.finish(source, shards, source.config | {"quantization_config": config}, report)
     return report
 
