@@ -50,7 +50,8 @@ def _calls(copies: list[list[KernelWeight]], tokens: int, top_k: int) -> list[Ca
     gate_up, down = copies[0]
     scratch = x.new_empty(ops.moe_scratch_bytes(tokens, top_k, gate_up, down, _MODEL), dtype=torch.uint8)
 
-    def call(gate_up: KernelWeight, down: KernelWeight, routing: Chosen, plan: Plan) -> None:
+    def call(weights: list[KernelWeight], routing: Chosen, plan: Plan) -> None:
+        gate_up, down = weights
         experts.moe(q, scale, gate_up, down, routing, x, None, None, scratch, plan=plan)
 
     calls: list[Call] = []
@@ -60,7 +61,7 @@ def _calls(copies: list[list[KernelWeight]], tokens: int, top_k: int) -> list[Ca
             + i % 2 * 0.4 * torch.randn(first.experts).cuda()
         )
         routing = reference.choose(Logits(logits, top_k, True)).plain()
-        calls.append(functools.partial(call, *copies[i % len(copies)], routing))
+        calls.append(functools.partial(call, copies[i % len(copies)], routing))
     return calls
 
 
