@@ -5,6 +5,7 @@ accumulator runs over all of K, unless the scales are exact: then each group's s
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 import triton
@@ -160,12 +161,14 @@ def load(p: Product, tiles: Sequence[TritonTile]) -> None:
 
 
 def run(p: Product, tile: TritonTile) -> None:
-    _launch(p, tile, p.most_tiles * ceil_div(p.weight.format.padded_rows, tile.channels))
+    _launch(p, tile, p.most_tiles)
 
 
-def _launch(p: Product, tile: TritonTile, programs: int) -> None:
-    weight, form = p.weight, p.weight.format
-    _gemm[(programs,)](
+def _launch(p: Product, tile: TritonTile, tiles: int) -> None:
+    weight, form, options = p.weight, p.weight.format, triton_options(p.x.device)
+    if 100 <= options["ARCH"] < 120 and form.group_size == 32 and tile.tokens >= 128:
+        tile = replace(tile, channels=64, warps=4)  # with more channels, Triton 3.8 compiles it to a trap
+    _gemm[(tiles * ceil_div(form.padded_rows, tile.channels),)](
         *(p.x.view(torch.int8), p.sources, p.row_scales, weight.values.view(torch.int8)),
         *(weight.group_scales.view(torch.int32), weight.channel_scales, p.bias, p.out_scales),
         *(
@@ -183,5 +186,5 @@ def _launch(p: Product, tile: TritonTile, programs: int) -> None:
         num_stages=tile.stages,
         # Triton waits after every MMA, so only a second resident block hides the unpacking.
         maxnreg=128 if tile.warps == 8 and not form.exact else None,
-        **triton_options(p.x.device),
+        **options,
     )

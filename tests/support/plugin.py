@@ -8,6 +8,7 @@ from collections import Counter
 from contextlib import contextmanager
 
 import torch
+import vllm.logger
 from vllm import EngineArgs
 from vllm.config import set_current_vllm_config
 from vllm.distributed import (
@@ -86,7 +87,8 @@ def counted_quantizations():
 
 @contextmanager
 def plugin_log():
-    """What the plugin logs meanwhile, in a `StringIO`."""
+    """What the plugin logs meanwhile, in a `StringIO`, whatever earlier tests have logged once."""
+    vllm.logger._print_warning_once.cache_clear()
     handler, logger = logging.StreamHandler(io.StringIO()), logging.getLogger("vllm.w4a8_moe")
     logger.addHandler(handler)
     try:
