@@ -13,7 +13,8 @@ class TritonTile:
     stages: int
 
     def fits(self, form: WeightFormat) -> bool:
-        return form.backend == "triton"
+        traps = form.exact and form.group_size == 32 and self.tokens >= 128  # by Triton 3.8, for sm_100
+        return form.backend == "triton" and not traps
 
 
 @dataclass(frozen=True)

@@ -167,7 +167,7 @@ def run(p: Product, tile: TritonTile) -> None:
 def _launch(p: Product, tile: TritonTile, tiles: int) -> None:
     weight, form, options = p.weight, p.weight.format, triton_options(p.x.device)
     if 100 <= options["ARCH"] < 120 and form.group_size == 32 and tile.tokens >= 128:
-        tile = replace(tile, channels=64, warps=4)  # with more channels, Triton 3.8 compiles it to a trap
+        tile = replace(tile, stages=1)  # with prefetching, Triton 3.8 compiles it to a trap
     _gemm[(tiles * ceil_div(form.padded_rows, tile.channels),)](
         *(p.x.view(torch.int8), p.sources, p.row_scales, weight.values.view(torch.int8)),
         *(weight.group_scales.view(torch.int32), weight.channel_scales, p.bias, p.out_scales),

@@ -32,6 +32,8 @@ def test_every_tile(tile, dtype, group):
 @k.each_dtype
 @pytest.mark.parametrize("group", [32, 64, 128])
 def test_exact_scales(tile, dtype, group):
+    if (group, tile.tokens) == (32, 128):
+        pytest.skip("no plan has this tile for such a weight")
     run(k.random_weight(80, 2048 if k.ON_GPU else 256, group=group, uneven=True), dtype, tile, 19, exact=True)
 
 

@@ -13,7 +13,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from vllm_w4a8.kernels import dense, device, experts, ops
-from vllm_w4a8.kernels.plans import Plan
+from vllm_w4a8.kernels.plans import Plan, candidates
 from vllm_w4a8.kernels.routing import Chosen
 from vllm_w4a8.kernels.tiles import TRITON_TILES
 from vllm_w4a8.kernels.variants import Activation, InputMap, Variant
@@ -72,6 +72,8 @@ def launch_all(dtype, tiles):
         q, static, *pair, routing, x, routing.ids[0], static, None, plan=Plan(16, (tiles[0], tiles[0]))
     )
     dense.linear(q, scale, weight(dtype, 128, 256, exact=True), x[0], MODEL, Plan(16, (tiles[-1],)))
+    finest = weight(dtype, 128, 256, 32, exact=True)
+    dense.linear(q, scale, finest, None, MODEL, Plan(16, (candidates(finest.format)[-1],)))
 
 
 def launch_variants(dtype, tile):
