@@ -134,9 +134,11 @@ def moe(
     )
     multiply(first, plan, 0)
     bias = None if variant is None else variant.down_bias
-    row_experts = None if bias is None else sources  # nothing reads the sources any more
+    row_experts, kept = None if bias is None else ids, None  # only the sort uses the ids
     if variant is not None:
-        expert_rows.activate(hidden, variant, down_input_scale, schedule, hidden_q, row_scales, row_experts)
+        kept = expert_rows.activate(
+            hidden, variant, down_input_scale, schedule, hidden_q, row_scales, row_experts, top_k
+        )
     elif not static:
         quantize_rows(hidden, None, None, 0.0, False, None, hidden_q, row_scales, factors=row_weights)
     terms = wide[: slots * form.rows].view(slots, form.rows)
@@ -144,4 +146,5 @@ def moe(
         Product(hidden_q, row_weights if static else row_scales, down, terms, dtype, rows, tiles), plan, 1
     )
     weighted = bias is not None and variant is not None and not variant.weight_on_input
-    combine(terms, positions, out, bias, row_experts, row_weights if weighted else None)
+    extra = variant.adapter.down(kept) if variant and variant.adapter and kept is not None else None
+    combine(terms, positions, out, bias, row_experts, row_weights if weighted else None, extra)

@@ -294,6 +294,10 @@ def _check_moe(
         _check_vectors(
             variant.down_factors, torch.float32, (first.experts,), second.columns, "pre-quant scale"
         )
+        if (adapter := variant.adapter) is not None:
+            width = first.rows if adapter.order is None else adapter.gate_up.shape[-1]
+            _check_vectors(adapter.gate_up, out.dtype, (tokens * routing.shape[1],), width, "adapter's terms")
+            _check_vectors(adapter.order, torch.int32, (first.experts,), second.columns, "adapter's order")
     if routing.shape[0] != tokens or out.shape != (tokens, second.rows) or out.stride(1) != 1:
         raise ValueError(
             f"{tokens} tokens do not fit a routing of shape {routing.shape} and an output of shape "

@@ -27,8 +27,26 @@ class Plan:
     others: tuple[tuple[Tile, ...], ...] = field(default=(), compare=False)  # all that each may ever take
 
 
+_splits_k = True
+
+
+def forbid_split_k() -> None:
+    """From now on, keep each FP8 sum in one thread block, so that its order is the same in any batch."""
+    global _splits_k
+    _splits_k = False
+    _tuned.cache_clear()
+    choose.cache_clear()
+
+
+def _allowed(tile: Tile, form: WeightFormat) -> Tile:
+    if _splits_k or form.dtype == torch.int8 or not isinstance(tile, HopperTile):
+        return tile
+    return replace(tile, split=1)
+
+
 def candidates(form: WeightFormat) -> list[Tile]:
-    return [tile for tile in (HOPPER_TILES if form.backend == "hopper" else TRITON_TILES) if tile.fits(form)]
+    tiles = HOPPER_TILES if form.backend == "hopper" else TRITON_TILES
+    return [tile for tile in tiles if tile.fits(form) and _allowed(tile, form) == tile]
 
 
 def even_rows(rows: int, most: int) -> int:
@@ -94,6 +112,7 @@ def _tuned(
     )
     if not entries:
         return entries, tuple(tuple(candidates(form)) for form in layer)
+    entries = [replace(entry, tiles=tuple(map(_allowed, entry.tiles, layer))) for entry in entries]
     return entries, tuple(
         tuple(dict.fromkeys(entry.tiles[i] for entry in entries)) for i in range(len(layer))
     )

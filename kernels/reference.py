@@ -140,9 +140,19 @@ def choose(routing: Logits) -> Chosen:
     return Chosen(ids if routing.padding is None else ids.masked_fill(routing.padding[:, None], -1), weights)
 
 
-def _intermediate(products: Tensor, weights: Tensor, variant: Variant, expert: int) -> Tensor:
-    x = products.float() * weights if variant.weight_on_input else products.float()
+def _intermediate(
+    x: Tensor, weights: Tensor, variant: Variant, expert: int, slots: Tensor, adapter_input: Tensor | None
+) -> Tensor:
+    """From the gate/up products of these slots. It also fills their rows of the `adapter_input`."""
+    adapter = variant.adapter
+    if adapter is not None:
+        halves = adapter.gate_up[slots].unflatten(-1, (1 + variant.activation.gated, -1))
+        x = x + mapped(halves, InputMap(adapter.order), expert).flatten(-2)
+    x = x * weights if variant.weight_on_input else x
     x = activate(x if variant.gate_up_bias is None else x + variant.gate_up_bias[expert], variant.activation)
+    if adapter is not None and adapter_input is not None:
+        order = torch.arange(x.shape[1], device=x.device) if adapter.order is None else adapter.order[expert]
+        adapter_input[slots[:, None], order[order >= 0]] = x[:, order >= 0].to(adapter_input.dtype)
     return x if variant.down_factors is None else x * variant.down_factors[expert]
 
 
@@ -174,7 +184,9 @@ def moe(
     biases = (
         None if variant is None or variant.down_bias is None else torch.zeros_like(terms, dtype=torch.float32)
     )
-    for expert in ids[(ids >= 0) & (ids < experts)].unique().tolist():
+    adapter_input = None if variant is None else variant.adapter_input()
+    valid = (ids >= 0) & (ids < experts)
+    for expert in ids[valid].unique().tolist():
         slots = (ids == expert).nonzero()[:, 0]
         rows, weight = slots // top_k, weights[slots, None]
         if inputs is None:
@@ -186,16 +198,20 @@ def moe(
             gate, up = products.chunk(2, -1)
             hidden = (torch.nn.functional.silu(gate) * up).to(out.dtype)
         else:
-            hidden = _intermediate(products.to(out.dtype), weight, variant, expert)
+            hidden = _intermediate(
+                products.to(out.dtype).float(), weight, variant, expert, slots, adapter_input
+            )
             weight = torch.ones_like(weight) if variant.weight_on_input else weight
             if biases is not None and variant.down_bias is not None:
                 biases[slots] = variant.down_bias[expert] * weight
         static = None if down_input_scale is None else down_input_scale.reshape(-1).expand(experts)[expert]
         hidden_q, hidden_scale = quantize(hidden, dtype, static)
         terms[slots] = _product(hidden_q, hidden_scale * weight, down, expert).to(out.dtype)
+    parts = [terms] if biases is None else [terms, biases]
+    if variant is not None and variant.adapter is not None and adapter_input is not None:
+        parts.append(torch.where(valid[:, None], variant.adapter.down(adapter_input), 0))
     total = torch.zeros_like(out, dtype=torch.float32)
     for choice in range(top_k):
-        total += terms[choice::top_k]
-        if biases is not None:
-            total += biases[choice::top_k]
+        for part in parts:
+            total += part[choice::top_k]
     out.copy_(total)

@@ -1,5 +1,6 @@
 """How a layer can depart from the plain case, which is gated SiLU on an input that is quantized as it is."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -26,6 +27,20 @@ class Activation:
 
 
 @dataclass(frozen=True)
+class Adapter:
+    """Corrections to both products from unquantized inputs, as LoRA makes. Rows are (token, choice) slots.
+
+    Column j of the weights' intermediate is the adapter's column order[expert, j], or padding if that is -1.
+    """
+
+    gate_up: Tensor  # [slots, N], gates first: added to the gate/up products
+    down: Callable[
+        [Tensor], Tensor
+    ]  # the intermediate [slots, I] -> [slots, H], added to the output as it is
+    order: Tensor | None = None  # int32
+
+
+@dataclass(frozen=True)
 class Variant:
     """What lies between the experts' two products. The gate/up weight is then not prepared as gated."""
 
@@ -34,6 +49,14 @@ class Variant:
     down_bias: Tensor | None = None  # [E, H]
     down_factors: Tensor | None = None  # float32 [E, I]: the down projection's pre-quant scale
     weight_on_input: bool = False  # the router's weight multiplies an expert's input, not its output
+    adapter: Adapter | None = None
+
+    def adapter_input(self) -> Tensor | None:
+        """Room for what the adapter's `down` reads. Slots that name no expert stay unwritten."""
+        if self.adapter is None:
+            return None
+        slots, width = self.adapter.gate_up.shape
+        return self.adapter.gate_up.new_empty(slots, width // (1 + self.activation.gated))
 
 
 @dataclass(frozen=True)

@@ -133,7 +133,6 @@ def test_returning_the_routed_experts_keeps_vllms_router(model):
     ("arguments", "engine_arguments", "feature"),
     [
         (dict(activation="gelu", swiglu_limit=7.0), {}, "swiglu_limit, swiglu_alpha or swiglu_beta with"),
-        ({}, dict(enable_lora=True), "LoRA"),
         ({}, dict(moe_backend="triton"), "--moe-backend triton"),
     ],
 )

@@ -27,6 +27,8 @@ FUNCTIONS = {
 }
 # Each attribute that we set, with the function that reads it.
 ATTRIBUTES = {
+    "ark_linear": "vllm.lora.layers.utils:_get_lora_device",
+    "_replace_quant_method": f"{_RUNNER}:MoERunner._replace_quant_method",
     "_forward_entry": f"{_RUNNER}:MoERunner.forward",
     "_input_quant_key": f"{_LAYERS}.fusion.quant_activation:get_input_quant_key",
     "_use_min_latency_gemm": "vllm.model_executor.models.deepseek_v2:DeepSeekV2FusedQkvAProjLinear.forward",

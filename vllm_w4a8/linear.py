@@ -23,7 +23,7 @@ from .kernels.variants import InputMap
 from .method import W4A8Method
 from .options import NAME
 from .staging import Columns, Staging, kernel_weight, set_parameter
-from .vllm_internals import cutlass_scaled_mm, forbid_weight_shortcut, set_input_quant_key
+from .vllm_internals import cutlass_scaled_mm, forbid_weight_shortcut, make_adaptable, set_input_quant_key
 
 _PREFIX = "weight_"
 
@@ -55,6 +55,7 @@ class W4A8LinearMethod(W4A8Method, LinearMethodBase):
         # Given a key, vLLM feeds a down projection from CUDA kernels of its own.
         if not (self.reference and isinstance(layer, RowParallelLinear)):
             set_input_quant_key(layer, self.key)
+        make_adaptable(layer)
         if self.uses_meta_device:
             initialize_online_processing(layer)
 

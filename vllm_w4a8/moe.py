@@ -15,8 +15,8 @@ from vllm.model_executor.layers.fused_moe import FusedMoEMethodBase, RoutedExper
 from vllm.model_executor.layers.fused_moe import modular_kernel as mk
 from vllm.model_executor.layers.fused_moe.all2all_utils import maybe_make_prepare_finalize
 from vllm.model_executor.layers.fused_moe.config import FusedMoEQuantConfig
+from vllm.model_executor.layers.fused_moe.experts.lora_context import MoELoRAContext
 from vllm.model_executor.layers.fused_moe.router.base_router import get_moe_padding_mask
-from vllm.model_executor.layers.fused_moe.topk_weight_and_reduce import TopKWeightAndReduceNoOP
 from vllm.model_executor.model_loader.reload.layerwise import initialize_online_processing
 from vllm.v1.worker.workspace import current_workspace_manager
 
@@ -25,13 +25,14 @@ from .checkpoints.scheme import Role, Scheme, Site, Stored
 from .columns import gate_up_rows, take_rows
 from .kernels import ops
 from .kernels.routing import Chosen, Logits
-from .kernels.variants import Activation, InputMap, Variant
-from .kernels.weights import Int4Weight, KernelWeight, ceil_div
+from .kernels.variants import Activation, Adapter, InputMap, Variant
+from .kernels.weights import Int4Weight, KernelWeight
 from .method import W4A8Method, logger
+from .modular import W4A8Experts
 from .moe_features import activation_of, interleaves, need_for_router, unsupported_feature
 from .options import NAME
 from .staging import Columns, Staging, kernel_weight, set_optional, set_parameter
-from .vllm_internals import ModularExperts, expert_routing_tables, set_input_quant_key
+from .vllm_internals import expert_routing_tables, make_adaptable, set_input_quant_key
 
 _GATE_UP, _DOWN = "w13_", "w2_"
 # vLLM's shard ids: the matrix that each goes to, and its place among that matrix's stacked parts.
@@ -55,8 +56,9 @@ class W4A8MoEMethod(W4A8Method, FusedMoEMethodBase):
         self.activation = activation_of(layer)
         # Plain gated SiLU happens in the gate/up product. Anything else takes a kernel of its own.
         self.plain = self.activation == Activation() and not (
-            self.moe.has_bias or layer.apply_router_weight_on_input
+            self.moe.has_bias or layer.apply_router_weight_on_input or self.moe.is_lora_enabled
         )
+        self.lora: MoELoRAContext | None = None  # vLLM's adapters, once it has wrapped the layer
         self.widest_input_scale = 0.0  # of the gates and ups of other ranks' experts
         self.need_for_router = need_for_router(layer, get_current_vllm_config())
         self.expects_hand_over = False  # a hoisted norm feeds this layer
@@ -90,6 +92,8 @@ class W4A8MoEMethod(W4A8Method, FusedMoEMethodBase):
             staging.create(layer, [num_experts], part_rows[prefix], params_dtype, MethodType(_load, layer))
             self.stagings[prefix] = staging
         set_input_quant_key(layer, self.key)
+        if self.moe.is_lora_enabled:
+            make_adaptable(layer)
         if self.uses_meta_device:
             initialize_online_processing(layer)
 
@@ -135,6 +139,7 @@ class W4A8MoEMethod(W4A8Method, FusedMoEMethodBase):
             set_optional(layer, "gate_up_bias", bias)
             set_optional(layer, "down_bias", down_bias if self.moe.tp_rank == 0 else None)  # ranks are summed
             set_optional(layer, "down_factors", factors)
+            set_optional(layer, "adapter_order", order if self.moe.is_lora_enabled else None)
         if gate_up.input_scales is not None and down_scales is not None:
             # A token is quantized once for all its experts; the widest range clips for none of them.
             widest = gate_up.input_scales.amax().clamp(min=self.widest_input_scale)
@@ -148,6 +153,7 @@ class W4A8MoEMethod(W4A8Method, FusedMoEMethodBase):
     def describe(self) -> str:
         top_k = f"vLLM's top-k ({self.need_for_router})" if self.need_for_router else "fused top-k"
         steps = [] if self.plain else [f"{self.moe.activation.value} in its own kernel"]
+        steps += ["LoRA"] if self.moe.is_lora_enabled else []
         return f"{super().describe()} with {' and '.join((*steps, top_k))}"
 
     @property
@@ -206,6 +212,7 @@ class W4A8MoEMethod(W4A8Method, FusedMoEMethodBase):
         out: Tensor,
         expert_map: Tensor | None,
         scratch: Tensor | None,
+        adapter: Adapter | None = None,
     ) -> None:
         """Run the experts on the norm's quantized output if `x` carries it. Otherwise the op quantizes."""
         self.calls += 1
@@ -228,55 +235,12 @@ class W4A8MoEMethod(W4A8Method, FusedMoEMethodBase):
             inputs=InputMap(layer.input_order, layer.input_factors)
             if self.maps_inputs and scale is None
             else None,
-            variant=None if self.plain else self._variant(layer),
+            variant=None if self.plain else self._variant(layer, adapter),
         )
 
-    def _variant(self, layer: Any) -> Variant:
+    def _variant(self, layer: Any, adapter: Adapter | None) -> Variant:
         tensors = layer.gate_up_bias, layer.down_bias, layer.down_factors
-        return Variant(self.activation, *tensors, layer.apply_router_weight_on_input)
-
-
-class W4A8Experts(ModularExperts):
-    """The step between vLLM's dispatch and its combine."""
-
-    def __init__(self, method: W4A8MoEMethod, layer: RoutedExperts, config: FusedMoEQuantConfig) -> None:
-        super().__init__(method.moe, config)
-        self.method, self.layer = method, layer
-
-    @staticmethod
-    def activation_format() -> mk.FusedMoEActivationFormat:
-        return mk.FusedMoEActivationFormat.Standard
-
-    @property
-    def expects_unquantized_inputs(self) -> bool:
-        """The dispatch then leaves the input alone, and its quantized twin with it."""
-        return True
-
-    def finalize_weight_and_reduce_impl(self) -> mk.TopKWeightAndReduce:
-        return TopKWeightAndReduceNoOP()
-
-    def moe_problem_size(self, a1: Tensor, w1: Tensor, w2: Tensor, topk_ids: Tensor) -> Any:
-        form = self.method.formats[_GATE_UP]
-        return form.experts, len(a1), form.rows, form.columns, topk_ids.shape[1]
-
-    def workspace_shapes(self, M: int, N: int, K: int, *args: Any, **kwargs: Any) -> Any:
-        """The scratch goes in the second workspace, because the first may hold the output."""
-        scratch = self.method.scratch_bytes(self.layer, M)
-        return (0,), (ceil_div(scratch, self.moe_config.in_dtype.itemsize),), (M, K)
-
-    def apply(  # type: ignore[override]  # vLLM passes every argument by name
-        self,
-        output: Tensor,
-        hidden_states: Tensor,
-        topk_weights: Tensor,
-        topk_ids: Tensor,
-        expert_map: Tensor | None,
-        workspace2: Tensor,
-        **unused: Any,
-    ) -> None:
-        scratch = workspace2.view(torch.uint8) if workspace2.numel() else None
-        routing = Chosen(topk_ids, topk_weights)
-        self.method.run(self.layer, hidden_states, routing, output, expert_map, scratch)
+        return Variant(self.activation, *tensors, layer.apply_router_weight_on_input, adapter)
 
 
 def _local_parts(layer: RoutedExperts, prefix: str) -> dict[tuple[int, str], str]:

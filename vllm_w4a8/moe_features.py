@@ -54,7 +54,7 @@ def unsupported_feature(layer: RoutedExperts) -> str | None:
             "the activation 'situ' without activation_situ_beta": name == "situ"
             and not moe.activation_situ_beta,
             "shared experts fused into the routed ones": layer.expert_map_manager.num_fused_shared_experts,
-            "LoRA in a model with quantized experts": moe.is_lora_enabled,
+            "LoRA together with --enable-eplb": moe.is_lora_enabled and parallel.enable_eplb,
             f"--moe-backend {moe.moe_backend}: it brings its own kernels": moe.moe_backend != "auto",
             f"--all2all-backend {parallel.all2all_backend}": batched or parallel.use_passthrough_all2all,
         }

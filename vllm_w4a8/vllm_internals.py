@@ -1,8 +1,10 @@
 """Every private name of vLLM's that the plugin uses. tests/test_vllm_internals.py fails when one moves."""
 
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from vllm import _custom_ops
 from vllm.model_executor.layers.fused_moe.modular_kernel import FusedMoEExpertsModular
@@ -28,6 +30,16 @@ class ModularExperts(FusedMoEExpertsModular):
 def set_input_quant_key(layer: nn.Module, key: Any) -> None:
     """Advertise the `QuantizedActivation` that a layer takes; `get_input_quant_key` reads it back."""
     layer._input_quant_key = key
+
+
+def make_adaptable(layer: nn.Module) -> None:
+    """Let vLLM's LoRA wrap a layer that is being built.
+
+    LoRA finds the device by a list of other methods' weights; `ark_linear` is the one that no checkpoint has.
+    It would also swap the experts' method for one that reads float weights, where ours calls the same kernel.
+    """
+    vars(layer)["ark_linear"] = SimpleNamespace(qweight=torch.empty(0))
+    vars(layer)["_replace_quant_method"] = _never
 
 
 def expert_routing_tables(experts: Any) -> tuple[Tensor, Tensor, Tensor] | None:

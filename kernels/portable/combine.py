@@ -25,6 +25,7 @@ def _combine(
     Bias: tl.tensor,
     Experts: tl.tensor,
     Weights: tl.tensor,
+    Extra: tl.tensor,
     Out: tl.tensor,
     out_stride: int,
     discard: int,
@@ -50,6 +51,9 @@ def _combine(
             if Weights is not None:
                 bias *= tl.load(Weights + row, row >= 0, 0.0)
             total += bias
+        if Extra is not None:
+            extra = Extra + (token * TOP_K + choice) * WIDTH + column
+            total += tl.load(extra, (column < WIDTH) & (row >= 0), 0.0).to(tl.float32)
     tl.store(Out + token * out_stride + column, total.to(Out.dtype.element_ty), column < WIDTH)
     if ARCH == 90 and discard != 0:
         tl.debug_barrier()
@@ -68,15 +72,17 @@ def combine(
     bias: Tensor | None = None,
     experts: Tensor | None = None,
     weights: Tensor | None = None,
+    extra: Tensor | None = None,
 ) -> None:
     """out[m] = sum over j of terms[positions[m, j]], but for positions of -1. This spends them.
 
-    With a `bias` [E, H], row r also adds bias[experts[r]], times weights[r] if there are any.
+    With a `bias` [E, H], row r also adds bias[experts[r]], times weights[r] if there are any. An `extra`
+    term has a row for each (m, j).
     """
     tokens, width = out.shape
     discard = terms.nbytes in _DISCARDED_BYTES and terms.itemsize == 2 and width % 64 == 0
     _combine[(tokens * ceil_div(width, _COLUMNS),)](
-        *(terms, positions, bias, experts, weights, out, out.stride(0), int(discard)),
+        *(terms, positions, bias, experts, weights, extra, out, out.stride(0), int(discard)),
         *(width, len(terms) // tokens, _COLUMNS),
         maxnreg=64,  # left alone, ptxas saves registers by waiting for one term before it loads the next
         **triton_options(out.device),

@@ -106,10 +106,30 @@ def _function(x: tl.tensor, NAME: tl.constexpr, ALPHA: tl.constexpr, CAP: tl.con
 
 
 @triton.jit
+def _slot(Sources: tl.tensor, Positions: tl.tensor, row: tl.tensor, TOP_K: tl.constexpr) -> tl.tensor:
+    """The (token, choice) slot whose position is this row."""
+    first = tl.load(Sources + row).to(tl.int64) * TOP_K
+    slot = first
+    for choice in tl.static_range(1, TOP_K):
+        slot = tl.where(tl.load(Positions + first + choice) == row, first + choice, slot)
+    return slot
+
+
+@triton.jit
 def _biased(
-    Products: tl.tensor, Bias: tl.tensor, place: tl.tensor, inside: tl.tensor, weight: float
+    Products: tl.tensor,
+    Corrections: tl.tensor,
+    correction: tl.tensor,
+    adapted: tl.tensor,
+    Bias: tl.tensor,
+    place: tl.tensor,
+    inside: tl.tensor,
+    weight: float,
 ) -> tl.tensor:
-    x = tl.load(Products, inside, 0.0).to(tl.float32) * weight
+    x = tl.load(Products, inside, 0.0).to(tl.float32)
+    if Corrections is not None:
+        x += tl.load(Corrections + correction, adapted, 0.0).to(tl.float32)
+    x *= weight
     if Bias is not None:
         x += tl.load(Bias + place, inside, 0.0).to(tl.float32)
     return x
@@ -126,8 +146,15 @@ def _activate(
     Q: tl.tensor,
     Scales: tl.tensor,
     Experts: tl.tensor,
+    Sources: tl.tensor,
+    Positions: tl.tensor,
+    Corrections: tl.tensor,
+    Order: tl.tensor,
+    Kept: tl.tensor,
     tile_rows: int,
     static_stride: int,
+    TOP_K: tl.constexpr,
+    KEPT_WIDTH: tl.constexpr,
     WIDTH: tl.constexpr,
     COLUMNS: tl.constexpr,
     NAME: tl.constexpr,
@@ -153,19 +180,29 @@ def _activate(
             before, after = tl.load(Weights + row), 1.0
         else:
             before, after = 1.0, tl.load(Weights + row)
-        x = _biased(gates, Bias, place, inside, before)
+        slot, own, adapted = row, column, inside  # where an adapter has this row and these columns
+        if Corrections is not None:
+            slot = _slot(Sources, Positions, row, TOP_K)
+            if Order is not None:
+                own = tl.load(Order + expert * WIDTH + column, inside, -1)
+                adapted = own >= 0
+        correction = slot * (2 * KEPT_WIDTH if GATED else KEPT_WIDTH) + own
+        x = _biased(gates, Corrections, correction, adapted, Bias, place, inside, before)
         if LIMIT is not None and not CLAMPS_RESULT:
             x = tl.minimum(x, LIMIT, tl.PropagateNan.ALL)
         x = _function(x, NAME, ALPHA, GATE_CAP)
         if LIMIT is not None and CLAMPS_RESULT:
             x = tl.minimum(x, LIMIT, tl.PropagateNan.ALL)
         if GATED:
-            up = _biased(gates + WIDTH, Bias, place + WIDTH, inside, before)
+            correction += KEPT_WIDTH
+            up = _biased(gates + WIDTH, Corrections, correction, adapted, Bias, place + WIDTH, inside, before)
             if LIMIT is not None:
                 up = tl.clamp(up, -LIMIT, LIMIT, tl.PropagateNan.ALL)
             if UP_CAP is not None:
                 up = UP_CAP * _tanh(up / UP_CAP)
             x *= up + BETA
+        if Kept is not None:
+            tl.store(Kept + slot * KEPT_WIDTH + own, x.to(Kept.dtype.element_ty), adapted)
         if Factors is not None:
             x *= tl.load(Factors + expert * WIDTH + column, inside, 0.0)
         scale = _store_quantized(
@@ -219,14 +256,22 @@ def activate(
     q: Tensor,
     scales: Tensor,
     experts: Tensor | None,
-) -> None:
-    """Turn the gate/up products into the down product's q and scales, and note each row's expert."""
+    top_k: int,
+) -> Tensor | None:
+    """Turn the gate/up products into the down product's q and scales, and note each row's expert.
+
+    Returns the input of the variant's adapter, if it has one.
+    """
     a, static = variant.activation, None if static_scales is None else static_scales.view(-1)
+    adapter, kept = variant.adapter, variant.adapter_input()
     _activate[_programs(schedule)](
         *(products, schedule.tiles, schedule.row_weights, variant.gate_up_bias, variant.down_factors, static),
-        *(q.view(torch.int8), scales, experts, schedule.tile_rows, _stride(static)),
+        *(q.view(torch.int8), scales, experts, schedule.sources, schedule.positions),
+        *(adapter and adapter.gate_up, adapter and adapter.order, kept, schedule.tile_rows, _stride(static)),
+        **dict(TOP_K=top_k, KEPT_WIDTH=0 if kept is None else kept.shape[1]),
         **dict(NAME=a.function, GATED=a.gated, ALPHA=a.alpha, BETA=a.beta, LIMIT=a.limit),
         **dict(CLAMPS_RESULT=a.clamps_result, GATE_CAP=a.gate_cap, UP_CAP=a.up_cap),
         WEIGHT_ON_INPUT=variant.weight_on_input,
         **_launch(q),
     )
+    return kept

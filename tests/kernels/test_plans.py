@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 
 import pytest
 import torch
@@ -33,6 +34,24 @@ def test_every_batch_gets_a_plan_that_fits(backends, experts, hidden, width):
             assert plan.tile_rows % 16 == 0
             for tile, weight in zip(plan.tiles, layer, strict=True):
                 assert tile.fits(weight) and 0 < plan.tile_rows <= tile.tokens
+
+
+def test_fp8_sums_can_be_kept_whole(tuning_file, monkeypatch):
+    """Integer sums are exact in any order, so INT8 keeps its split."""
+    tuned, untuned = (replace(form(1, rows, 8192, "hopper"), dtype=k.FP8) for rows in (320, 384))
+    split = next(tile for tile in HOPPER_TILES if tile.split > 1)
+    tuning_files.add(tuning_file, tuning_files.key((tuned,), k.DEVICE), [Entry(1, (split,))])
+    monkeypatch.setattr(plans, "multiprocessors", lambda device: 132)
+    monkeypatch.setattr(plans, "_splits_k", True)  # so that it is put back
+
+    def splits():
+        forms = tuned, untuned, form(1, 384, 8192, "hopper")
+        return [plans.choose(1, (one,), k.DEVICE).tiles[0].split > 1 for one in forms]
+
+    assert splits() == [True, True, True]
+    plans.forbid_split_k()
+    assert splits() == [False, False, True]
+    assert all(replace(tile, split=1) in HOPPER_TILES for tile in HOPPER_TILES)
 
 
 def test_a_tuning_file_of_version_1_decides(tuning_file):

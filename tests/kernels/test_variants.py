@@ -1,12 +1,14 @@
 """Activations, biases and input maps: the kernels against their references."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
 from tests.support import kernels as k
 from vllm_w4a8.kernels import ops, reference
 from vllm_w4a8.kernels.routing import Chosen, Logits
-from vllm_w4a8.kernels.variants import Activation, InputMap, Variant
+from vllm_w4a8.kernels.variants import Activation, Adapter, InputMap, Variant
 
 EXPERTS, HIDDEN, WIDTH = (6, 1040, 528) if k.ON_GPU else (2, 96, 48)
 TOKENS = (1, 333) if k.ON_GPU else (3,)
@@ -36,7 +38,7 @@ def order(rows):
     return (random(rows, HIDDEN + 32).argsort(-1) - 32).clamp(min=-1).int()
 
 
-def check(backend, dtype, variant=None, inputs=None, static=False):
+def check(backend, dtype, variant=None, inputs=None, static=False, adapter=None):
     """The output and the scratch start as NaN, and one choice names no expert."""
     columns = HIDDEN if inputs is None or inputs.order is None else inputs.order.shape[1]
     rows = WIDTH * (2 if variant is None or variant.activation.gated else 1)
@@ -53,7 +55,7 @@ def check(backend, dtype, variant=None, inputs=None, static=False):
             reference.choose(Logits(random(tokens, EXPERTS), 2, True)),
         )
         chosen.ids[0, 1] = -1
-        outputs = []
+        outputs, variant = [], replace(variant, adapter=adapter(2 * tokens)) if adapter else variant
         for pair in pairs:
             size = ops.moe_scratch_bytes(tokens, 2, *pair, k.MODEL, inputs is not None and inputs.gathers)
             scratch, out = torch.full((size,), 255, dtype=torch.uint8, device=k.DEVICE), x * torch.nan
@@ -79,6 +81,21 @@ def test_biases_and_the_down_projections_factors(backend, dtype, static, weight_
         Variant(Activation(), *biases, factors(EXPERTS, WIDTH), weight_on_input),
         static=static,
     )
+
+
+@k.each_backend
+@pytest.mark.parametrize(("name", "reordered"), [("clamped", False), ("gelu", True), ("relu2-alone", True)])
+def test_an_adapter_corrects_both_products(backend, name, reordered):
+    width, activation = WIDTH - 16 * reordered, ACTIVATIONS[name]
+    columns = (random(EXPERTS, WIDTH).argsort(-1) - 16).clamp(min=-1).int() if reordered else None
+    matrix = random(width, HIDDEN) / width**0.5
+
+    def adapter(slots):
+        gate_up = random(slots, width * (1 + activation.gated)).to(k.MODEL)
+        return Adapter(gate_up, lambda x: (x.float() @ matrix).to(k.MODEL), columns)
+
+    variant = Variant(activation, None, random(EXPERTS, HIDDEN).to(k.MODEL), factors(EXPERTS, WIDTH))
+    check(backend, k.INT8, variant, adapter=adapter)
 
 
 @k.each_backend

@@ -16,7 +16,7 @@ from vllm_w4a8.kernels import dense, device, experts, ops
 from vllm_w4a8.kernels.plans import Plan, candidates
 from vllm_w4a8.kernels.routing import Chosen
 from vllm_w4a8.kernels.tiles import TRITON_TILES
-from vllm_w4a8.kernels.variants import Activation, InputMap, Variant
+from vllm_w4a8.kernels.variants import Activation, Adapter, InputMap, Variant
 from vllm_w4a8.kernels.weights import Int4Weight
 
 MODEL = torch.bfloat16
@@ -82,6 +82,7 @@ def launch_variants(dtype, tile):
     ops.rms_norm_quant(x, x, x[0], 1e-6, False, dtype, factors=factors[:1])
     ops.quantize(x, dtype, inputs=InputMap(order[:1]))
     routing = Chosen(torch.zeros(4, 2, dtype=torch.int32), torch.zeros(4, 2))
+    adapter = Adapter(torch.zeros(8, 256, dtype=MODEL), torch.clone, order)
     for scale, inputs, variant in (
         (
             None,
@@ -89,7 +90,7 @@ def launch_variants(dtype, tile):
             Variant(Activation(alpha=1.7, beta=1.0, limit=7.0), bias, bias, factors),
         ),
         (static, InputMap(None, factors), Variant(Activation("situ", up_cap=2.0), weight_on_input=True)),
-        (None, InputMap(order, factors), Variant(Activation("gelu", gated=False))),
+        (None, InputMap(order, factors), Variant(Activation("gelu", gated=False), adapter=adapter)),
     ):
         pair = weight(dtype, 256, 256), weight(dtype, 256, 128 if variant.activation.gated else 256)
         plan = Plan(16, (tile, tile))

@@ -43,6 +43,10 @@ class TorchCpuPlatform(CpuPlatform):
         return "vllm_w4a8.cpu.communicator.GlooCommunicator"
 
     @classmethod
+    def get_punica_wrapper(cls) -> str:
+        return "vllm_w4a8.cpu.lora.TorchPunicaWrapper"
+
+    @classmethod
     def apply_config_platform_defaults(cls, vllm_config: "VllmConfig") -> None:
         from vllm.config import CompilationMode
 
