@@ -25,9 +25,9 @@ class Server:
             probe.bind(("127.0.0.1", 0))
             port = probe.getsockname()[1]
         self.url, self.log, self.patience = f"http://127.0.0.1:{port}", log, patience
-        command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", str(model), *arguments]
+        command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", str(model)]
+        command += ["--worker-extension-cls", f"{__name__}.Inspector", *arguments]  # which may name another
         command += ["--host", "127.0.0.1", "--port", str(port)]
-        command += ["--worker-extension-cls", f"{__name__}.Inspector"]
         environment = os.environ | {
             "PYTHONPATH": os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(_ROOT)])),
             "PYTHONUNBUFFERED": "1",
