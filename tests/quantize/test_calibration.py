@@ -5,12 +5,13 @@ import json
 import pyarrow
 import pyarrow.parquet
 import pytest
+import torch
 from tokenizers.processors import TemplateProcessing
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from tests.support.models import words, write_tokenizer
 from tests.support.quantizer import TEMPLATE
-from vllm_w4a8.quantize.calibration import read_windows
+from vllm_w4a8.quantize.calibration import first_tokens, read_windows
 
 CHAT = [{"role": "user", "content": "w3"}, {"role": "assistant", "content": [{"type": "text", "text": "w4"}]}]
 SHARE_GPT = [{"from": "human", "value": "w3"}, {"from": "gpt", "value": "w4"}]
@@ -105,3 +106,11 @@ def test_chat_needs_a_template(tmp_path, tokenizer):
 def test_a_missing_file_is_not_looked_for_on_the_hub(tokenizer):
     with pytest.raises(FileNotFoundError, match=r"typo\.jsonl is not a file"):
         read_windows("typo.jsonl", tokenizer, 1, 2)
+
+
+def test_common_tokens_also_begin_prompts_unless_the_tokenizer_begins_them(tokenizer):
+    windows = torch.tensor([7] * 10 + [9] * 16 + [3, 4, 5, 6, 8, 8]).view(2, 16)
+    assert first_tokens(windows, tokenizer).tolist() == [[9], [7]]
+    tokenizer.backend_tokenizer.post_processor = TemplateProcessing("w1 $A", special_tokens=[("w1", 1)])
+    tokenizer.bos_token = "w1"
+    assert first_tokens(windows, tokenizer).shape == (0, 1)

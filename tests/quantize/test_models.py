@@ -65,7 +65,7 @@ def test_streamed_layers_compute_what_transformers_does(tmp_path, architecture):
         load_reference(source),
         torch.tensor([PROMPT, PROMPT[::-1]]),
     )
-    hidden = model.embed(windows)
+    hidden = model.embed(windows, windows[:, 5:6])
     for index in range(2):
         layer = model.load(index, hidden)
         for norm in "input_layernorm", "post_attention_layernorm":  # smoothing must change nothing
@@ -73,7 +73,8 @@ def test_streamed_layers_compute_what_transformers_does(tmp_path, architecture):
                 peaks = torch.logspace(0, 4, 256)
                 smooth_norm(layer.module, norm, peaks, model.architecture.norm_offset, torch.bfloat16)
         layer.advance()
-    expected = reference.model(windows).last_hidden_state
+    groups = (reference.model(ids).last_hidden_state.flatten(0, 1) for ids in (windows, windows[:, 5:6]))
+    expected = torch.cat(list(groups))
     torch.testing.assert_close(reference.model.norm(hidden), expected, rtol=1e-3, atol=1e-3)
 
 
@@ -102,7 +103,8 @@ def test_later_layers_calibrate_on_what_the_checkpoint_computes(tmp_path, monkey
     for hidden, model in zip(
         states[-1], (float_model(tmp_path / "out"), load_reference(source)), strict=True
     ):
-        assert distance(model.model.norm(hidden), model.model(windows).last_hidden_state) < 0.015
+        expected = model.model(windows).last_hidden_state.flatten(0, 1)
+        assert distance(model.model.norm(hidden[:960]), expected) < 0.015
 
 
 def test_correcting_for_earlier_errors_helps_on_other_text(tmp_path, monkeypatch):
@@ -115,6 +117,29 @@ def test_correcting_for_earlier_errors_helps_on_other_text(tmp_path, monkeypatch
         distance(logprobs(float_model(tmp_path / n)), expected) for n in ("corrected", "plain")
     )
     assert corrected < 0.97 * plain
+
+
+def test_an_attention_sink_does_not_crowd_out_the_other_tokens(tmp_path, monkeypatch):
+    source = write_source(tmp_path, "mixtral", num_experts_per_tok=4, num_hidden_layers=1)
+    tensors = tensors_of(source)
+    tensors["model.embed_tokens.weight"][:, 0] = 0
+    tensors["model.embed_tokens.weight"][3] = torch.eye(256)[0]  # only this token has channel 0
+    for key, tensor in tensors.items():
+        if "o_proj" in key:
+            tensor.zero_()
+        elif re.search(r"\.w[13]\.", key):  # which makes a massive intermediate
+            tensor[0] = 8 * torch.eye(256)[0]
+    rewrite(source, tensors)
+    run(source, tmp_path / "limited")
+    monkeypatch.setattr("vllm_w4a8.quantize.experts._LARGEST_STATE", torch.inf)
+    run(source, tmp_path / "plain")
+    others = [token for token in PROMPT if token != 3]
+    expected = reference_logprobs(load_reference(source), others)
+    limited, plain = (
+        distance(reference_logprobs(float_model(tmp_path / n), others), expected)
+        for n in ("limited", "plain")
+    )
+    assert limited < 0.6 * plain
 
 
 @pytest.mark.parametrize(

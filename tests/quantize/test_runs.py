@@ -105,6 +105,14 @@ def test_a_folder_that_appears_during_the_run_is_kept(tmp_path, source, monkeypa
     assert contents(out) == contents(source)
 
 
+def test_large_hidden_states_are_not_saved_after_every_layer(tmp_path):
+    with output.workspace(tmp_path / "out", {}, False) as work:
+        work.save_state(torch.ones(4), [[]])
+        work.save_state(torch.empty(2**32, device="meta"), [[], []])
+        hidden = torch.zeros(4)
+        assert work.restore(hidden) == [[]] and hidden.sum() == 4
+
+
 def test_two_runs_cannot_share_an_output(tmp_path, source):
     with output.workspace(tmp_path / "out", {}, False), pytest.raises(FileExistsError, match="another run"):
         run(source, tmp_path / "out", overwrite=True)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 _POOL = 16  # windows are spread over this many times their number, so that they cover many documents
+_FIRST_TOKENS = 1 / 16  # at most, of the tokens in the windows
 _PIECE = 2**16  # characters of a text file that are tokenized at once
 _COLUMNS = ("messages", "conversations", "conversation", "text", "content")
 _ROLES = {"human": "user", "gpt": "assistant"}  # ShareGPT's names
@@ -28,8 +29,7 @@ def read_windows(
     split: str = "train",
 ) -> Tensor:
     """Token ids [samples, length]. Documents are packed end to end, so nothing is padded."""
-    start = tokenizer("a").input_ids[:1]
-    start = start if start == [tokenizer.bos_token_id] else []  # as prompts will begin when it is served
+    start = _start(tokenizer)
     width = length - len(start)
     tokens: list[int] = []
     for piece in _pieces(source, tokenizer, columns, split):
@@ -44,6 +44,23 @@ def read_windows(
         )
     firsts = (index * available // samples * width for index in range(samples))
     return torch.tensor([start + tokens[first : first + width] for first in firsts])
+
+
+def first_tokens(windows: Tensor, tokenizer: Any) -> Tensor:
+    """The windows' commonest tokens, as sequences [count, 1], unless every prompt begins with the same one.
+
+    A model turns a prompt's first token into the attention sink that all the others lean on, and rounding
+    errors can prevent that. The layers see other inputs there than anywhere else, and a window has only one.
+    """
+    tokens, counts = windows.unique(return_counts=True)
+    count = 0 if _start(tokenizer) else int(windows.numel() * _FIRST_TOKENS)
+    return tokens[counts.argsort(descending=True, stable=True)[:count], None]
+
+
+def _start(tokenizer: Any) -> list[int]:
+    """What the tokenizer puts before every prompt."""
+    start = tokenizer("a").input_ids[:1]
+    return start if start == [tokenizer.bos_token_id] else []
 
 
 def _pieces(source: str, tokenizer: Any, columns: tuple[str, ...], split: str) -> Iterator[list[int]]:

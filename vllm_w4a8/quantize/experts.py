@@ -25,7 +25,8 @@ _CPU_BYTES = 2**29  # for the experts that are solved at once; a GPU gives a qua
 # Each of a token's experts fits the whole gap on its own, and takes this much of its fit, over top_k.
 # Below 2, they cannot widen the gap even if they all find the same fit.
 _CORRECTION, _MOST_CORRECTION = 1.6, 0.5
-_LARGEST_GAP = 3.0  # times the median token's; attention sinks would otherwise decide the fit
+_LARGEST_GAP, _LARGEST_STATE = 3.0, 4.0  # times the median token's, so that a few cannot decide a fit
+_POOLED_ROWS = 2**14  # converted to float32 at once
 
 
 def quantize_experts(
@@ -46,20 +47,21 @@ def quantize_experts(
     count, hidden, width = experts.down_proj.shape
     x, ids, gains = layer.advance_without(name)
     groups = batches(ids, gains, count, _batch_size(count, hidden, width, x.device))
-    output = layer.hidden.view(-1, hidden)
+    output, importance = layer.hidden, _importance(wanted)
 
     def names(members: Iterable[int], part: int) -> list[str]:
         return [f"{stored}.{expert}.{leaves[part]}" for expert in members]
 
     pooled = Moments(1, hidden, x.device)
-    for rows in x.split(2**14):
-        pooled.add(rows.float()[None])
-    gap = wanted.view(-1, hidden).to(torch.float32, copy=True).sub_(output)
+    for rows, weights in zip(x.split(_POOLED_ROWS), importance.split(_POOLED_ROWS), strict=True):
+        pooled.add(rows.float()[None], weights[None])
+    gap = wanted.to(torch.float32, copy=True).sub_(output)
     tallies, intermediates = [], []
     for batch in groups:
         if static == "int8":
             _smooth(experts, batch, x)
-        weight, moments = experts.gate_up_proj[batch.experts], _moments(batch, batch.tiles(x), hidden)
+        weight = experts.gate_up_proj[batch.experts]
+        moments = _moments(batch, batch.tiles(x), hidden, importance)
         solution = gptq.solve(weight, moments.hessian(pooled), grid)
         result.store(names(batch.members, 0), solution, grid, slice(width))
         result.store(names(batch.members, 1), solution, grid, slice(width, None))
@@ -72,13 +74,12 @@ def quantize_experts(
     routing = {"fewest_tokens": min(loads), "experts_without_tokens": loads.count(0), "thin_experts": thin}
     result.report(f"{stored}.gate_up", tallies, **routing)
 
-    sizes = gap.norm(dim=1, keepdim=True).clamp(min=1e-30)
-    gap *= (_LARGEST_GAP * sizes.median() / sizes).clamp(max=1) * min(
-        _MOST_CORRECTION, _CORRECTION / ids.shape[1]
-    )
+    share = min(_MOST_CORRECTION, _CORRECTION / ids.shape[1])
+    gap *= (share * importance.square() * _limit(gap.norm(dim=1) * importance, _LARGEST_GAP))[:, None]
     tallies, total, peaks = [], output.float(), gap.new_zeros(count)
     for batch, tiles in zip(groups, intermediates, strict=True):
-        moments, cross = _moments(batch, tiles, width), gap.new_zeros(len(batch.members), width, hidden)
+        moments = _moments(batch, tiles, width, importance)
+        cross = gap.new_zeros(len(batch.members), width, hidden)
         for tile in tiles:
             cross[: len(tile.rows)].baddbmm_(tile.weighted().mT, gap[tile.tokens])
         weight = experts.down_proj[batch.experts] + moments.fit(cross)
@@ -97,11 +98,26 @@ def quantize_experts(
             result.add(names(range(count), part), "input_scale", scales)
 
 
-def _moments(batch: Batch, tiles: Iterable[Tile], columns: int) -> Moments:
+def _importance(states: Tensor) -> Tensor:
+    """How much each token's error counts, given the layer's output [T, hidden].
+
+    The next norm divides an error by the size of its token's state. An attention sink's is a thousand times
+    the others', so what it gives an expert would otherwise fill that expert's Hessian for no gain.
+    """
+    return _limit(torch.linalg.vector_norm(states, dim=1, dtype=torch.float32), _LARGEST_STATE)
+
+
+def _limit(sizes: Tensor, most: float) -> Tensor:
+    """Factors that bring `sizes` down to `most` times their median."""
+    sizes = sizes.clamp(min=1e-30)
+    return (most * sizes.median() / sizes).clamp(max=1)
+
+
+def _moments(batch: Batch, tiles: Iterable[Tile], columns: int, importance: Tensor) -> Moments:
     """A token's error reaches the layer's output times its router weight, so it counts as that squared."""
     moments = Moments(len(batch.members), columns, batch.experts.device)
     for tile in tiles:
-        moments.add(tile.rows.float(), tile.gains)
+        moments.add(tile.rows.float(), tile.gains * importance[tile.tokens])
     return moments
 
 

@@ -14,7 +14,10 @@ from .architectures import ARCHITECTURES
 from .source import Source
 
 _CPU_TOKENS, _GPU_TOKENS = 2**11, 2**14  # in one forward pass
+_MOST_SEQUENCES = 256  # in one, because linear attention keeps a large state for each
 _EMBEDDING = re.compile(r"(model\.(?:language_model\.)?|language_model\.model\.)embed_tokens\.weight")
+
+Arguments = dict[str, Any]  # of a decoder layer, beside its input
 
 
 class Model:
@@ -35,6 +38,7 @@ class Model:
                 self.config, dtype=self._dtype, attn_implementation="sdpa"
             ).model.eval()
         self.skeletons: list[nn.Module] = list(self._body.layers)  # on the meta device
+        self._passes: list[torch.Size] = []
         self._body.layers = nn.ModuleList(_Recorder() for _ in self.skeletons)
         self._body.norm = nn.Identity()
         self._body.rotary_emb = type(self._body.rotary_emb)(self.config).to(device)
@@ -62,17 +66,24 @@ class Model:
             raise ValueError(f"{self.source.folder} has no tensor {missing[0]}")
         return keys
 
-    def embed(self, windows: Tensor) -> Tensor:
-        """The first layer's input [samples, length, hidden]. It also records the layers' other arguments."""
-        if windows.max() >= self.vocabulary:
-            raise ValueError(
-                f"the tokenizer gives token {windows.max()}, and the model has {self.vocabulary}"
-            )
+    def embed(self, *groups: Tensor) -> Tensor:
+        """The first layer's input [T, hidden], for groups of token ids [sequences, length].
+
+        It also divides them into forward passes, and records the layers' other arguments for those.
+        """
+        budget = _CPU_TOKENS if self.device.type == "cpu" else _GPU_TOKENS
+        sizes = (min(max(1, budget // group.shape[1]), _MOST_SEQUENCES) for group in groups)
+        passes = [
+            ids for group, size in zip(groups, sizes, strict=True) for ids in group.split(size) if len(ids)
+        ]
+        if (largest := max(ids.max() for ids in passes)) >= self.vocabulary:
+            raise ValueError(f"the tokenizer gives token {largest}, and the model has {self.vocabulary}")
         ((_, embedding),) = self.source.read([f"{self._root}embed_tokens.weight"])
-        hidden = torch.empty(*windows.shape, embedding.shape[1], dtype=self._dtype, device=self.device)
-        for ids, out in zip(_passes(windows, self.device), _passes(hidden, self.device), strict=True):
-            out.copy_(self._body(inputs_embeds=embedding[ids].to(out), use_cache=False).last_hidden_state)
-        return hidden
+        self._passes = [ids.shape for ids in passes]
+        inputs = (embedding[ids].to(self.device, self._dtype) for ids in passes)
+        return torch.cat(
+            [self._body(inputs_embeds=x, use_cache=False).last_hidden_state.flatten(0, 1) for x in inputs]
+        )
 
     def load(self, index: int, hidden: Tensor) -> "Layer":
         module = copy.deepcopy(self.skeletons[index]).to_empty(device=self.device)
@@ -94,14 +105,20 @@ class Model:
             if not torch.stack(parameter.aminmax()).isfinite().all():
                 key = next(key for key, part in places.items() if not part.isfinite().all())
                 raise ValueError(f"{key} holds NaN or infinity")
-        return Layer(module, hidden, self._body.layers[index].arguments)
+        arguments = self._body.layers[index].arguments
+        return Layer(module, hidden, [(shape, arguments[shape]) for shape in self._passes])
 
 
 class Layer:
-    """One decoder layer and the calibration tokens as they reach it."""
+    """One decoder layer and the calibration tokens [T, hidden] as they reach it."""
 
-    def __init__(self, module: nn.Module, hidden: Tensor, arguments: dict[int, dict[str, Any]]) -> None:
-        self.module, self.hidden, self._arguments = module, hidden, arguments
+    def __init__(self, module: nn.Module, hidden: Tensor, passes: list[tuple[torch.Size, Arguments]]) -> None:
+        self.module, self.hidden, self._passes = module, hidden, passes
+
+    def _inputs(self, hidden: Tensor) -> Iterator[tuple[Tensor, Arguments]]:
+        parts = hidden.split([shape.numel() for shape, _ in self._passes])
+        for part, (shape, arguments) in zip(parts, self._passes, strict=True):
+            yield part.view(*shape, -1), arguments
 
     def inputs_of(self, name: str) -> Iterator[Tensor]:
         """A linear's input [T, K] in each forward pass. The layer runs only as far as that linear."""
@@ -112,15 +129,15 @@ class Layer:
             raise _Reached
 
         with self.module.get_submodule(name).register_forward_pre_hook(stop):
-            for x in _passes(self.hidden, self.hidden.device):
+            for x, arguments in self._inputs(self.hidden):
                 with suppress(_Reached):
-                    self.module(x, **self._arguments[len(x)])
+                    self.module(x, **arguments)
                 yield seen.pop()
 
     def advance(self, hidden: Tensor | None = None) -> None:
         """Replace the tokens, or others of the same shape, by the layer's output."""
-        for x in _passes(self.hidden if hidden is None else hidden, self.hidden.device):
-            x.copy_(self.module(x, **self._arguments[len(x)]))
+        for x, arguments in self._inputs(self.hidden if hidden is None else hidden):
+            x.copy_(self.module(x, **arguments))
 
     def advance_without(self, name: str) -> tuple[Tensor, Tensor, Tensor]:
         """Advance with the routed experts left out. Returns their inputs [T, K], ids and gains [T, top_k].
@@ -150,16 +167,12 @@ class _Reached(Exception):
 
 
 class _Recorder(nn.Module):
-    """Stands in a layer's place, and keeps its masks and positions. Only the batch size changes them."""
+    """Stands in a layer's place, and keeps its masks and positions. Only a pass's shape changes them."""
 
     def __init__(self) -> None:
         super().__init__()
-        self.arguments: dict[int, dict[str, Any]] = {}
+        self.arguments: dict[torch.Size, Arguments] = {}
 
     def forward(self, hidden: Tensor, **arguments: Any) -> Tensor:
-        self.arguments[len(hidden)] = arguments
+        self.arguments[hidden.shape[:2]] = arguments
         return hidden
-
-
-def _passes(windows: Tensor, device: torch.device) -> tuple[Tensor, ...]:
-    return windows.split(max(1, (_CPU_TOKENS if device.type == "cpu" else _GPU_TOKENS) // windows.shape[1]))

@@ -4,6 +4,7 @@ import fcntl
 import json
 import os
 import shutil
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -16,6 +17,8 @@ from torch import Tensor
 from .source import INDEX, Source
 
 REPORT = "quantization_report.json"
+# On average, at most. A GPU quantizes a layer faster than a disk takes the hidden states after it.
+_STATE_BYTES_A_SECOND = 50e6
 
 
 def check_target(out: Path, source: Source, overwrite: bool) -> None:
@@ -71,6 +74,7 @@ class Workspace:
         self._out, self._folder = out, folder
         self._checkpoint, self._state = folder / "checkpoint", folder / "state.safetensors"
         self._replaced = folder / "replaced"
+        self._saved_at = time.monotonic()
 
     def resumable(self) -> bool:
         return self._state.exists() and self._checkpoint.exists()
@@ -94,7 +98,10 @@ class Workspace:
             raise ValueError(f"{self._state} is damaged. Delete {self._folder} to start again.") from error
 
     def save_state(self, hidden: Tensor, layers: list[list[dict[str, Any]]]) -> None:
-        self._save(self._state, {"hidden": hidden.cpu()}, {"layers": json.dumps(layers)})
+        """Make this the point to resume from, unless the last one is too recent to be worth replacing."""
+        if time.monotonic() - self._saved_at >= hidden.nbytes // _STATE_BYTES_A_SECOND:
+            self._save(self._state, {"hidden": hidden.cpu()}, {"layers": json.dumps(layers)})
+            self._saved_at = time.monotonic()
 
     def save_shard(self, index: int, count: int, tensors: dict[str, Tensor]) -> None:
         self._save(self._shard(index, count), tensors, {"format": "pt"})

@@ -4,7 +4,6 @@ import hashlib
 import re
 import warnings
 from collections import defaultdict
-from contextlib import nullcontext
 from dataclasses import asdict
 from importlib.metadata import version
 from pathlib import Path
@@ -15,9 +14,10 @@ from torch import Tensor
 from tqdm import tqdm
 from transformers import AutoTokenizer
 
-from .. import __version__, cpu
-from .calibration import read_windows
+from .. import __version__
+from .calibration import first_tokens, read_windows
 from .description import quantization_config
+from .devices import choose_device, computing_on
 from .experts import quantize_experts
 from .grids import Grid, Int4, NvFp4
 from .linears import quantize_linears
@@ -43,11 +43,12 @@ def run(
     overwrite: bool,
     progress: bool,
 ) -> dict[str, Any]:
-    target, place, source = Path(out).resolve(), _choose_device(device), Source(name)
+    target, place, source = Path(out).resolve(), choose_device(device), Source(name)
     check_target(target, source, overwrite)
     model = Model(source, place)
-    windows = _windows(model, calibration, settings)
     steps = plan(model.skeletons, settings.layers == "all")
+    is_moe = any(step.routed for layer in steps for step in layer)
+    windows, firsts = _sequences(model, calibration, settings, is_moe)
     grid = _choose_grid(model, steps, settings)
     config = quantization_config(model, steps, grid, settings.static_inputs)
     copied = _outside_layers(model)
@@ -55,21 +56,21 @@ def run(
     facts = {
         "settings": asdict(settings) | {"group_size": grid.group_size, "columns": list(settings.columns)},
         "calibration_sha256": hashlib.sha256(windows.numpy().tobytes()).hexdigest(),
+        "first_tokens": len(firsts),
         "device": "cpu" if place.type == "cpu" else torch.cuda.get_device_name(place),
         "versions": {"vllm-w4a8": __version__} | {lib: version(lib) for lib in ("torch", "transformers")},
     }
     files = [(shard.name, shard.stat().st_size, shard.stat().st_mtime_ns) for shard in source.shards]
     identity = facts | {"model": [source.config, files]}
-    current = torch.cuda.device(place) if place.type == "cuda" else nullcontext()  # Triton launches there
 
-    with current, workspace(target, identity, overwrite) as work:
-        streams = 2 if any(step.routed for layer in steps for step in layer) else 1
-        hidden = model.embed(windows).repeat(streams, 1, 1, 1)
+    with workspace(target, identity, overwrite) as work:
+        hidden = model.embed(windows, firsts).repeat(2 if is_moe else 1, 1, 1)
         done = work.restore(hidden)
         left = range(len(done), len(steps))
         label = "Resuming" if done else "Quantizing"
         for index in tqdm(left, label, len(steps), initial=len(done), unit="layer", disable=not progress):
-            result = _quantize_layer(model, index, hidden, steps[index], grid, settings.static_inputs)
+            with computing_on(place):
+                result = _quantize_layer(model, index, hidden, steps[index], grid, settings.static_inputs)
             work.save_shard(index, shards, result.tensors)
             done.append(result.modules)
             work.save_state(hidden, done)
@@ -132,16 +133,18 @@ def _outside_layers(model: Model) -> list[list[str]]:
     return list(shards.values())
 
 
-def _windows(model: Model, calibration: str, settings: Settings) -> Tensor:
+def _sequences(model: Model, calibration: str, settings: Settings, is_moe: bool) -> tuple[Tensor, Tensor]:
+    """The calibration windows, and for a MoE model the tokens that also run as prompts of their own."""
     if settings.length > (longest := model.config.max_position_embeddings):
         raise ValueError(f"the model takes {longest} tokens at most, so --length cannot be {settings.length}")
     folder = model.source.folder
     if not any(path.name.startswith(("tokenizer", "vocab")) for path in model.source.companions()):
         raise FileNotFoundError(f"{folder} has no tokenizer")
     tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-    return read_windows(
+    windows = read_windows(
         calibration, tokenizer, settings.samples, settings.length, settings.columns, settings.split
     )
+    return windows, first_tokens(windows, tokenizer) if is_moe else windows[:0, :1]
 
 
 def _choose_grid(model: Model, steps: list[list[Step]], settings: Settings) -> Grid:
@@ -166,14 +169,3 @@ def _choose_grid(model: Model, steps: list[list[Step]], settings: Settings) -> G
             stacklevel=1,
         )
     return Int4(size, model.stored_dtype)
-
-
-def _choose_device(name: str | None) -> torch.device:
-    if name == "cpu" or (name is None and cpu.enabled()):
-        return torch.device("cpu")
-    if name is not None and not re.fullmatch(r"cuda(:\d+)?", name):
-        raise ValueError(f"the device must be cpu, cuda or cuda:N, not {name!r}")
-    device = torch.device(name or "cuda")
-    if (device.index or 0) >= torch.cuda.device_count():
-        raise ValueError(f"PyTorch finds no GPU {device}. To quantize on the CPU, give --device cpu.")
-    return device

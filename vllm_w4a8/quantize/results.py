@@ -25,8 +25,8 @@ class Result:
             self.add(names, key, tensors)
 
     def add(self, names: list[str], key: str, tensors: Tensor) -> None:
-        for name, tensor in zip(names, tensors.cpu(), strict=True):
-            self.tensors[f"{name}.{key}"] = tensor.clone(memory_format=torch.contiguous_format)
+        tensors = tensors.to("cpu", copy=True, memory_format=torch.contiguous_format)
+        self.tensors |= {f"{name}.{key}": tensor for name, tensor in zip(names, tensors, strict=True)}
 
     def report(self, name: str, tallies: list[Tensor], **more: int) -> None:
         error, energy, failed = torch.stack(tallies).sum(0).tolist()
