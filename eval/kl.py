@@ -11,6 +11,7 @@ import hashlib
 import json
 import statistics
 import tempfile
+from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -23,6 +24,14 @@ from .variants import HELP, ON_LOAD, engine, parse_variants, prepare_process
 
 if TYPE_CHECKING:
     from vllm import LLM
+
+
+@dataclass(frozen=True)
+class Reference:
+    """Windows of tokens, and for each the file of its float32 distributions."""
+
+    windows: list[list[int]]
+    files: list[Path]
 
 
 def read_text(source: str, split: str) -> str:
@@ -89,10 +98,10 @@ def standard_error(values: list[float]) -> float:
     return statistics.stdev(values) / len(values) ** 0.5
 
 
-def score(llm: "LLM", windows: list[list[int]], expected: list[Path]) -> dict[str, Any]:
+def score(llm: "LLM", reference: Reference) -> dict[str, Any]:
     """One variant's figures. The error is over windows, because neighbouring tokens are not independent."""
     kls, agreements = [], []
-    for window, path in zip(windows, expected, strict=True):
+    for window, path in zip(reference.windows, reference.files, strict=True):
         kl, agreement = compare(torch.from_numpy(np.load(path)), engine_logprobs(llm, window))
         kls.append(kl)
         agreements.append(agreement)
@@ -124,14 +133,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--tokens", type=int, default=8000, help="to score (default: %(default)s)")
     parser.add_argument("--window", type=int, default=500, help="tokens in a prompt (default: %(default)s)")
     parser.add_argument("--variants", nargs="+", default=list(ON_LOAD), metavar="NAME", help=HELP)
-    parser.add_argument("--cache", type=Path, help="a folder that keeps the float32 distributions")
+    parser.add_argument("--cache", type=Path, help="a folder that keeps what later runs can use again")
     parser.add_argument("--output", type=Path, help="a JSON file, rewritten after each variant")
 
 
-def prepare(
-    arguments: argparse.Namespace, scratch: str
-) -> tuple[dict[str, Any], list[list[int]], list[Path]]:
-    """The result with no variant in it yet, the windows, and their float32 distributions."""
+def prepare(arguments: argparse.Namespace, folder: Path) -> tuple[dict[str, Any], Reference]:
+    """The result with no variant in it yet, and what to compare with, kept in `folder`."""
     text, device = read_text(arguments.text, arguments.split), prepare_process()
     from transformers import AutoTokenizer
 
@@ -146,7 +153,7 @@ def prepare(
         "versions": {name: version(name) for name in ("vllm-w4a8", "vllm", "torch", "transformers")},
         "variants": {},
     }
-    return result, windows, float32_logprobs(arguments.model, windows, arguments.cache or Path(scratch))
+    return result, Reference(windows, float32_logprobs(arguments.model, windows, folder))
 
 
 def save(result: dict[str, Any], output: Path | None) -> None:
@@ -174,10 +181,10 @@ def main(argv: list[str] | None = None) -> None:
         )
 
     with tempfile.TemporaryDirectory() as scratch:
-        result, windows, expected = prepare(arguments, scratch)
+        result, reference = prepare(arguments, arguments.cache or Path(scratch))
         for name, variant in variants.items():
             with engine(arguments.model, variant, start) as llm:
-                result["variants"][name] = score(llm, windows, expected)
+                result["variants"][name] = score(llm, reference)
             del llm
             print(describe(name, result["variants"]), flush=True)
             save(result, arguments.output)

@@ -1,5 +1,7 @@
 """lm-eval's tasks on hub data or local files, and error bars for their scores."""
 
+import argparse
+import hashlib
 import json
 from pathlib import Path
 from typing import Any
@@ -10,12 +12,13 @@ _PAGE = 4000  # characters of a text file that make one document
 _RESAMPLES = 2000
 _FROM_LOSS = {"word_perplexity": np.exp, "byte_perplexity": np.exp, "bits_per_byte": lambda x: x / np.log(2)}
 
-Samples = dict[str, np.ndarray]  # by metric: [documents], or for a perplexity [documents, 2]
+Samples = dict[str, list[Any]]  # by metric, for each document: its score, or a log-likelihood and a length
 
 
-def load_tasks(specs: list[str], folder: Path) -> tuple[list[str], Any]:
-    """Task names and their manager. `TASK=TEST[,EXAMPLES]` reads local files instead of the hub."""
+def load_tasks(specs: list[str], folder: Path, same_examples: bool) -> dict[str, Any]:
+    """lm-eval's tasks by name. `TASK=TEST[,EXAMPLES]` reads local files instead of the hub."""
     import lm_eval.tasks
+    from lm_eval.api.samplers import FirstNSampler
 
     names = []
     for spec in specs:
@@ -34,7 +37,11 @@ def load_tasks(specs: list[str], folder: Path) -> tuple[list[str], Any]:
     manager = lm_eval.tasks.TaskManager(include_path=str(folder), include_defaults=from_hub)
     if unknown := [name for name in names if name not in manager.all_tasks]:
         raise SystemExit(f"lm-eval has no task {unknown[0]}")
-    return names, manager
+    loaded = manager.load(names)["tasks"]
+    for task in loaded.values():
+        if same_examples and hasattr(task, "sampler"):
+            task.sampler = FirstNSampler(task.sampler.df)
+    return loaded
 
 
 def _local_data(files: list[str], stem: Path) -> dict[str, Any]:
@@ -63,14 +70,39 @@ def _local_data(files: list[str], stem: Path) -> dict[str, Any]:
     }
 
 
-def samples_of(logged: list[dict[str, Any]]) -> Samples:
+def contents(task: Any) -> str:
+    """A digest of a task's documents and examples."""
+    rows = [list(task.eval_docs), list(task.sampler.df) if hasattr(task, "sampler") else []]
+    return hashlib.sha256(json.dumps(rows, default=str).encode()).hexdigest()
+
+
+def run(back_end: Any, task: Any, arguments: argparse.Namespace) -> dict[str, Any]:
+    """A task's samples, and how many of its answers reached the limit."""
+    from lm_eval import simple_evaluate
+    from lm_eval.tasks import TaskManager
+
+    (logged,) = simple_evaluate(
+        back_end,
+        tasks=[task],
+        task_manager=TaskManager(include_defaults=False),
+        limit=arguments.limit,
+        num_fewshot=arguments.shots,
+        apply_chat_template=arguments.chat,
+        gen_kwargs={"max_gen_toks": arguments.answer_tokens},
+        bootstrap_iters=0,
+    )["samples"].values()
+    cut = _cut_short(logged, back_end.tokenizer, arguments.answer_tokens)
+    return {"samples": _samples_of(logged), "cut_short": cut}
+
+
+def _samples_of(logged: list[dict[str, Any]]) -> Samples:
     """Each document's scores, for the metrics that are means or perplexities."""
     columns: dict[str, list[Any]] = {}
     for sample in sorted(logged, key=lambda sample: sample["doc_id"]):
         for metric in sample["metrics"]:
             if metric in _FROM_LOSS or (np.isscalar(sample[metric]) and metric != "perplexity"):
                 columns.setdefault(f"{metric},{sample['filter']}", []).append(sample[metric])
-    return {name: np.array(values, dtype=float) for name, values in columns.items()}
+    return {name: np.array(values, dtype=float).tolist() for name, values in columns.items()}
 
 
 def summarize(samples: Samples, baseline: Samples) -> dict[str, dict[str, float]]:
@@ -79,7 +111,7 @@ def summarize(samples: Samples, baseline: Samples) -> dict[str, dict[str, float]
     for name, values in samples.items():
         draws = np.random.default_rng(0).integers(len(values), size=(_RESAMPLES + 1, len(values)))
         draws[0] = np.arange(len(values))
-        ours, theirs = (_aggregate(name, rows[name][draws]) for rows in (samples, baseline))
+        ours, theirs = (_aggregate(name, np.array(rows[name])[draws]) for rows in (samples, baseline))
         figures = {
             "value": ours[0],
             "standard_error": ours[1:].std(),
@@ -96,7 +128,7 @@ def _aggregate(name: str, draws: np.ndarray) -> np.ndarray:
     return draws.mean(1)
 
 
-def cut_short(logged: list[dict[str, Any]], tokenizer: Any, limit: int) -> int:
+def _cut_short(logged: list[dict[str, Any]], tokenizer: Any, limit: int) -> int:
     """How many generated answers are as long as the limit allows."""
     answers = {sample["doc_id"]: sample["resps"][0][0] for sample in logged}.values()
     return sum(

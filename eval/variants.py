@@ -80,6 +80,16 @@ def _modes(checkpoint: Path) -> list[str]:
     return [mode for mode in _OF_CHECKPOINT if static or mode != "static"]
 
 
+def identity(model: str, variant: Variant) -> list[Any]:
+    """What a variant's results depend on. A folder counts by its files' sizes and times."""
+    files = [
+        (path.name, path.stat().st_size, path.stat().st_mtime_ns)
+        for folder in filter(None, (model, variant.checkpoint))
+        for path in sorted(Path(folder).glob("*"))
+    ]
+    return [model, variant.options, variant.weights_only, files]
+
+
 def prepare_process() -> str:
     """Set vLLM up to run in this process, where `round_weights` can reach it, and name the device."""
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"

@@ -26,7 +26,7 @@ def test_perplexity_weighs_documents_by_length():
     assert tasks.summarize(samples, samples)["word_perplexity,none"]["value"] == pytest.approx(np.exp(2.5))
 
 
-def test_one_command_compares_a_checkpoint_with_its_model(tmp_path, capsys):
+def test_one_command_compares_a_checkpoint_with_its_model(tmp_path, capsys, monkeypatch):
     # Every expert is chosen, so that no near tie in routing adds noise.
     model = write_source(tmp_path, "mixtral", num_experts_per_tok=4, num_hidden_layers=1)
     AutoTokenizer.from_pretrained(model, eos_token="w500").save_pretrained(model)  # lm-eval needs one
@@ -45,21 +45,12 @@ def test_one_command_compares_a_checkpoint_with_its_model(tmp_path, capsys):
     questions.write_text(
         "".join(json.dumps({"question": f"w{n}", "answer": f"#### {n}"}) + "\n" for n in range(8))
     )
-    accuracy.main(
-        [
-            *map(str, (model, text, "--output", output, "--variants", "unquantized")),
-            *(f"{out}:{mode}" for mode in ("weights-only", "fp8", "static")),
-            *("--tasks", f"wikitext={text}", f"gsm8k={questions},{questions}"),
-            *(
-                "--tokens=200",
-                "--window=100",
-                "--max-length=256",
-                "--answer-tokens=2",
-                "--limit=3",
-                "--gpu-memory=0.1",
-            ),
-        ]
-    )
+    arguments = [str(model), str(text), f"--output={output}", f"--cache={tmp_path / 'cache'}"]
+    arguments += ["--tasks", f"wikitext={text}", f"gsm8k={questions},{questions}", "--same-examples"]
+    arguments += ["--gpu-memory=0.1", '--engine={"block_size": 16}']
+    arguments += ["--tokens=200", "--window=100", "--max-length=256", "--answer-tokens=2", "--limit=3"]
+    variants = ["unquantized", *(f"{out}:{mode}" for mode in ("weights-only", "fp8", "static"))]
+    accuracy.main([*arguments, "--variants", *variants])
     plain, weights, dynamic, static = json.loads(output.read_text())["variants"].values()
     assert (
         0 < 2 * plain["kl"] < weights["kl"] < min(dynamic["kl"], static["kl"])
@@ -74,3 +65,17 @@ def test_one_command_compares_a_checkpoint_with_its_model(tmp_path, capsys):
     answers = static["tasks"]["gsm8k_local"]
     assert answers["metrics"]["exact_match,strict_match"]["documents"] == answers["cut_short"] == 3
     assert f"weights {weights['kl']:.4f}, activations +" in capsys.readouterr().out
+
+    measured = []
+
+    def note(arguments, variant, missing, *rest):
+        measured.extend(missing)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(accuracy, "measure", note)
+    accuracy.main([*arguments, "--variants", "unquantized", f"{out}:static"])
+    assert list(json.loads(output.read_text())["variants"].values()) == [plain, static]
+    questions.write_text(questions.read_text().replace("w1", "w9"))
+    with pytest.raises(KeyboardInterrupt):
+        accuracy.main([*arguments, "--variants", "unquantized"])
+    assert measured == ["gsm8k_local"]
