@@ -2,13 +2,11 @@
 
     PYTHON eval/quantizer/llm_compressor.py MODEL WINDOWS.json [OUT]
 
-It runs in an environment of its own, with llmcompressor 0.15, and imports nothing of this project. The last
-line of its output is JSON: the seconds spent quantizing and the peak GPU memory.
+It runs in an environment of its own, with llmcompressor 0.15, and imports nothing of this project.
 """
 
 import argparse
 import json
-import time
 from pathlib import Path
 
 import torch
@@ -22,20 +20,19 @@ _EXPERTS = r"re:.*\.experts\.\d+\.(gate_proj|up_proj|down_proj)$"
 _CPU_BATCH = 16  # matrices solved at once; by default it batches only on a GPU
 
 
-def main() -> None:
+def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("model")
     parser.add_argument("windows", type=Path, help="a JSON list of lists of token ids")
     parser.add_argument("out", nargs="?", help="where to save the checkpoint")
     parser.add_argument("--batch", type=int, default=8, help="windows in a forward pass")
-    arguments = parser.parse_args()
+    arguments = parser.parse_args(argv)
     windows, on_gpu = json.loads(arguments.windows.read_text()), torch.cuda.is_available()
     with load_quantizable_moe():
         model = AutoModelForCausalLM.from_pretrained(
             arguments.model, dtype="auto" if on_gpu else torch.float32
         )
     tokenizer = AutoTokenizer.from_pretrained(arguments.model)
-    start = time.perf_counter()
     oneshot(
         model,
         processor=tokenizer,
@@ -49,15 +46,9 @@ def main() -> None:
         shuffle_calibration_samples=False,
         moe_calibrate_all_experts=False,
     )
-    if on_gpu:
-        torch.cuda.synchronize()
-    seconds = time.perf_counter() - start
     if arguments.out:
         model.save_pretrained(arguments.out, save_compressed=True, max_shard_size="500MB")
         tokenizer.save_pretrained(arguments.out)
-    print(
-        json.dumps({"seconds": seconds, "peak_gpu_bytes": torch.cuda.max_memory_allocated() if on_gpu else 0})
-    )
 
 
 if __name__ == "__main__":

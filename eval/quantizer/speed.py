@@ -2,8 +2,8 @@
 
     python -m eval.quantizer.speed PEER_PYTHON [--output FILE]
 
-Each tool quantizes a generated model of one layer and of four, in a process of its own. A layer's time is a
-third of the difference, which leaves out start-up. An earlier, untimed run fills Triton's cache.
+Each tool quantizes the same generated model of four layers, in a process of its own. A layer's time is the
+mean of the second and third, from one's start to the next's, so it leaves out start-up and compilation.
 """
 
 import argparse
@@ -11,7 +11,9 @@ import json
 import subprocess
 import sys
 import tempfile
+from importlib.metadata import version
 from pathlib import Path
+from typing import Any
 
 import torch
 from tokenizers import Tokenizer, models, pre_tokenizers
@@ -19,21 +21,10 @@ from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast, Qwen3Moe
 
 from vllm_w4a8.quantize.calibration import read_windows
 
-_VOCABULARY, _DEPTHS = 8192, (1, 4)
-_OURS = """
-import json, sys, time, torch
-import vllm_w4a8.quantize.pipeline
-from vllm_w4a8.quantize import Settings, quantize
-model, text, samples, length = sys.argv[1:]
-settings, on_gpu = Settings(samples=int(samples), length=int(length)), torch.cuda.is_available()
-start = time.perf_counter()
-quantize(model, model + "-out", text, settings, device="cuda" if on_gpu else "cpu", overwrite=True)
-peak = torch.cuda.max_memory_allocated() if on_gpu else 0
-print(json.dumps({"seconds": time.perf_counter() - start, "peak_gpu_bytes": peak}))
-"""
+_VOCABULARY, _LAYERS = 8192, 4
 
 
-def write_model(folder: Path, layers: int, shrink: int, tokenizer: PreTrainedTokenizerFast) -> str:
+def write_model(folder: Path, layers: int, shrink: int) -> None:
     config = Qwen3MoeConfig(
         vocab_size=_VOCABULARY,
         num_hidden_layers=layers,
@@ -50,14 +41,33 @@ def write_model(folder: Path, layers: int, shrink: int, tokenizer: PreTrainedTok
         model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     model.get_input_embeddings().weight.data.normal_()  # tokens stay distinct, so they reach every expert
     model.cpu().save_pretrained(folder)
-    tokenizer.save_pretrained(folder)
     torch.cuda.empty_cache()
-    return str(folder)
 
 
-def measure(*command: object) -> dict[str, float]:
-    done = subprocess.run(list(map(str, command)), stdout=subprocess.PIPE, text=True, check=True)
-    return json.loads(next(line for line in done.stdout.splitlines() if line.startswith('{"seconds"')))
+def write_text(model: Path, text: Path, samples: int, length: int) -> list[list[int]]:
+    """Random words and a tokenizer for them. Returns the windows that our quantizer will read."""
+    words = Tokenizer(models.WordLevel({f"w{token}": token for token in range(_VOCABULARY)}, "w0"))
+    words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=words, eos_token="w0")
+    tokenizer.save_pretrained(model)
+    tokens = torch.randint(1, _VOCABULARY, (samples * length,), generator=torch.Generator().manual_seed(0))
+    text.write_text("\n".join(f"w{token}" for token in tokens.tolist()))
+    return read_windows(str(text), tokenizer, samples, length).tolist()
+
+
+def measure(python: str, marks: Path, *command: object) -> dict[str, Any]:
+    subprocess.run([python, Path(__file__).with_name("stopwatch.py"), marks, *map(str, command)], check=True)
+    found = json.loads(marks.read_text())
+    if len(found) != _LAYERS + 1:
+        raise SystemExit(f"{command[0]} ran {len(found) - 1} layers, not {_LAYERS}")
+    return {
+        "seconds_per_layer": round((found[3]["seconds"] - found[1]["seconds"]) / 2, 3),
+        "peak_gpu_bytes": {
+            "one_layer": found[1]["peak_gpu_bytes"],
+            "four_layers": found[4]["peak_gpu_bytes"],
+        },
+        "seconds_at_each_layer_and_the_end": [mark["seconds"] for mark in found],
+    }
 
 
 def main() -> None:
@@ -68,35 +78,37 @@ def main() -> None:
     parser.add_argument("--shrink", type=int, choices=(1, 4), default=1, help="4 is a small shape, to try it")
     parser.add_argument("--output", type=Path, help="a JSON file")
     arguments = parser.parse_args()
-    samples, length = arguments.samples, arguments.length
-    words = Tokenizer(models.WordLevel({f"w{token}": token for token in range(_VOCABULARY)}, "w0"))
-    words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    tokenizer = PreTrainedTokenizerFast(tokenizer_object=words, eos_token="w0")
-    result: dict = {"device": torch.cuda.get_device_name() if torch.cuda.is_available() else "cpu"}
-    result |= {"samples": samples, "length": length, "shrink": arguments.shrink}
+    samples, length, device = (
+        arguments.samples,
+        arguments.length,
+        "cuda" if torch.cuda.is_available() else "cpu",
+    )
+    result: dict[str, Any] = {
+        "device": torch.cuda.get_device_name() if device == "cuda" else device,
+        "versions": {name: version(name) for name in ("torch", "triton", "transformers")},
+        "samples": samples,
+        "length": length,
+        "shrink": arguments.shrink,
+    }
     with tempfile.TemporaryDirectory() as scratch:
-        text, windows = Path(scratch, "text.txt"), Path(scratch, "windows.json")
-        tokens = torch.randint(
-            1, _VOCABULARY, (samples * length,), generator=torch.Generator().manual_seed(0)
+        model, out, text, windows, marks = (
+            Path(scratch, name) for name in ("model", "out", "text.txt", "windows.json", "marks.json")
         )
-        text.write_text("\n".join(f"w{token}" for token in tokens.tolist()))
-        windows.write_text(json.dumps(read_windows(str(text), tokenizer, samples, length).tolist()))
-        folders = [write_model(Path(scratch, f"model{n}"), n, arguments.shrink, tokenizer) for n in _DEPTHS]
-        peer = Path(__file__).with_name("llm_compressor.py")
-        tools = {
-            "ours": lambda model: measure(sys.executable, "-c", _OURS, model, text, samples, length),
-            "llm-compressor": lambda model: measure(arguments.peer_python, peer, model, windows),
-        }
-        for name, tool in tools.items():
-            if torch.cuda.is_available():
-                tool(folders[0])
-            shallow, deep = map(tool, folders)
-            seconds = (deep["seconds"] - shallow["seconds"]) / (_DEPTHS[1] - _DEPTHS[0])
-            result[name] = {"seconds_per_layer": seconds, "one_layer": shallow, "four_layers": deep}
-            peaks = " and ".join(f"{run['peak_gpu_bytes'] / 1e9:.1f}" for run in (shallow, deep))
-            print(f"{name}: {seconds:.1f} s a layer; {peaks} GB of GPU memory for 1 and 4 layers", flush=True)
-    if arguments.output:
-        arguments.output.write_text(json.dumps(result, indent=1) + "\n")
+        write_model(model, _LAYERS, arguments.shrink)
+        windows.write_text(json.dumps(write_text(model, text, samples, length)))
+        options = f"--calibration={text}", f"--samples={samples}", f"--length={length}", f"--device={device}"
+        for name, (python, *command) in {
+            "ours": (sys.executable, "vllm_w4a8.cli", "quantize", model, out, *options),
+            "llm-compressor": (arguments.peer_python, "llm_compressor", model, windows),
+        }.items():
+            row = result[name] = measure(python, marks, *command)
+            peaks = " and ".join(f"{peak / 1e9:.1f}" for peak in row["peak_gpu_bytes"].values())
+            print(
+                f"{name}: {row['seconds_per_layer']:.1f} s a layer; {peaks} GB after 1 and 4 layers",
+                flush=True,
+            )
+            if arguments.output:
+                arguments.output.write_text(json.dumps(result, indent=1) + "\n")
 
 
 if __name__ == "__main__":
