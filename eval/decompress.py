@@ -4,6 +4,7 @@ import json
 import shutil
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
 from compressed_tensors.compressors import BaseCompressor
 from compressed_tensors.quantization import QuantizationConfig
@@ -13,9 +14,13 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 
+def read_config(checkpoint: Path) -> dict[str, Any]:
+    return json.loads((checkpoint / "config.json").read_text())
+
+
 def float_tensors(checkpoint: Path) -> Iterator[dict[str, Tensor]]:
     """Each shard's tensors, with packed weights expanded and input scales left out."""
-    config = json.loads((checkpoint / "config.json").read_text())["quantization_config"]
+    config = read_config(checkpoint)["quantization_config"]
     groups = QuantizationConfig.model_validate(config).config_groups.values()
     shards = [safe_open(path, "pt") for path in sorted(checkpoint.glob("*.safetensors"))]
     homes = {key: shard for shard in shards for key in shard.keys()}  # noqa: SIM118
@@ -40,14 +45,14 @@ def float_tensors(checkpoint: Path) -> Iterator[dict[str, Tensor]]:
 
 def decompress(checkpoint: Path, folder: Path) -> Path:
     """Write the unquantized checkpoint that has `checkpoint`'s weights, as that library expands them."""
-    config = json.loads((checkpoint / "config.json").read_text())
+    config = read_config(checkpoint)
     del config["quantization_config"]
     return _write(checkpoint, folder, config, float_tensors(checkpoint))
 
 
 def without_static_scales(checkpoint: Path, folder: Path) -> Path:
     """Write the same 4-bit weights, to be served with a scale for each token."""
-    config = json.loads((checkpoint / "config.json").read_text())
+    config = read_config(checkpoint)
     for group in config["quantization_config"]["config_groups"].values():
         group["input_activations"] = None
     shards = (load_file(path) for path in sorted(checkpoint.glob("*.safetensors")))

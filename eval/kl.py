@@ -37,7 +37,7 @@ class Reference:
 def read_text(source: str, split: str) -> str:
     """A file's contents, or the `text` column of a hub data set given as `NAME` or `NAME:CONFIG`."""
     if Path(source).is_file():
-        return Path(source).read_text(encoding="utf-8")
+        return Path(source).read_text(encoding="utf-8-sig")
     import datasets
 
     name, _, config = source.partition(":")

@@ -1,7 +1,6 @@
 """The ways of serving a model that the accuracy scripts compare, and an engine for each."""
 
 import gc
-import json
 import os
 import tempfile
 from collections.abc import Callable, Iterator
@@ -13,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import nn
 
-from .decompress import decompress, without_static_scales
+from .decompress import decompress, read_config, without_static_scales
 
 if TYPE_CHECKING:
     from vllm import LLM
@@ -70,7 +69,7 @@ def parse_variants(names: list[str]) -> dict[str, Variant]:
 
 
 def _modes(checkpoint: Path) -> list[str]:
-    config = json.loads((checkpoint / "config.json").read_text()).get("quantization_config") or {}
+    config = read_config(checkpoint).get("quantization_config") or {}
     if config.get("quant_method") != "compressed-tensors":
         raise SystemExit(f"{checkpoint} is not a compressed-tensors checkpoint")
     groups = config["config_groups"].values()
@@ -113,7 +112,7 @@ def engine(model: str, variant: Variant, start: Callable[..., "LLM"]) -> Iterato
     with tempfile.TemporaryDirectory() as scratch:
         path = checkpoint = variant.checkpoint
         if checkpoint:
-            config = json.loads((checkpoint / "config.json").read_text())
+            config = read_config(checkpoint)
             if (config.get("text_config") or config).get("dtype") == "float32":  # as when quantized on a CPU
                 settings["dtype"] = _dtype_of(model)
             if variant.weights_only:

@@ -30,10 +30,7 @@ def quantization_config(
         chosen = {name for step in layer for name in step.names}
         linears = (name for name, module in skeleton.named_modules() if isinstance(module, nn.Linear))
         ignore += [model.prefix(index) + stored(name) for name in linears if name not in chosen]
-    # Layers that are only copied, such as those for multi-token prediction.
-    others = {match[0] for key in model.source.files if (match := re.match(r".*?layers\.\d+\.", key))}
-    others -= {model.prefix(index) for index in range(len(steps))}
-    ignore += [f"re:{re.escape(prefix)}.*" for prefix in sorted(others)]
+    ignore += [f"re:{re.escape(prefix)}.*" for prefix in sorted(model.outside_layers()) if prefix]
 
     inputs = QuantizationArgs(num_bits=8, type="int" if static == "int8" else "float", strategy="tensor")
     groups = {

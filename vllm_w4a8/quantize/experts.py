@@ -6,7 +6,7 @@ corrects for earlier layers.
 """
 
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -47,55 +47,90 @@ def quantize_experts(
     count, hidden, width = experts.down_proj.shape
     x, ids, gains = layer.advance_without(name)
     groups = batches(ids, gains, count, _batch_size(count, hidden, width, x.device))
-    output, importance = layer.hidden, _importance(wanted)
-
-    def names(members: Iterable[int], part: int) -> list[str]:
-        return [f"{stored}.{expert}.{leaves[part]}" for expert in members]
-
-    pooled = Moments(1, hidden, x.device)
-    for rows, weights in zip(x.split(_POOLED_ROWS), importance.split(_POOLED_ROWS), strict=True):
-        pooled.add(rows.float()[None], weights[None])
-    gap = wanted.to(torch.float32, copy=True).sub_(output)
-    tallies, intermediates = [], []
-    for batch in groups:
-        if static == "int8":
+    rounding = _Rounding(experts, groups, _importance(wanted), stored, leaves, grid, result)
+    if static == "int8":
+        for batch in groups:
             _smooth(experts, batch, x)
-        weight = experts.gate_up_proj[batch.experts]
-        moments = _moments(batch, batch.tiles(x), hidden, importance)
-        solution = gptq.solve(weight, moments.hessian(pooled), grid)
-        result.store(names(batch.members, 0), solution, grid, slice(width))
-        result.store(names(batch.members, 1), solution, grid, slice(width, None))
-        tallies.append(tally(moments, weight, solution))
-        intermediates.append(list(_intermediates(experts, batch.tiles(x), solution.weight)))
-        del moments, solution
-        _add_outputs(gap, intermediates[-1], -experts.down_proj[batch.experts].float())
-    loads = [load for batch in groups for load in batch.counts]
-    thin = sum(0 < load < hidden for load in loads)
-    routing = {"fewest_tokens": min(loads), "experts_without_tokens": loads.count(0), "thin_experts": thin}
-    result.report(f"{stored}.gate_up", tallies, **routing)
-
+    gap = wanted.to(torch.float32, copy=True).sub_(layer.hidden)
+    intermediates = rounding.gate_up(x, gap)
     share = min(_MOST_CORRECTION, _CORRECTION / ids.shape[1])
-    gap *= (share * importance.square() * _limit(gap.norm(dim=1) * importance, _LARGEST_GAP))[:, None]
-    tallies, total, peaks = [], output.float(), gap.new_zeros(count)
-    for batch, tiles in zip(groups, intermediates, strict=True):
-        moments = _moments(batch, tiles, width, importance)
-        cross = gap.new_zeros(len(batch.members), width, hidden)
-        for tile in tiles:
-            cross[: len(tile.rows)].baddbmm_(tile.weighted().mT, gap[tile.tokens])
-        weight = experts.down_proj[batch.experts] + moments.fit(cross)
-        solution = gptq.solve(weight, moments.hessian(), grid)
-        result.store(names(batch.members, 2), solution, grid)
-        tallies.append(tally(moments, weight, solution))
-        peaks[batch.experts] = moments.peaks.amax(1)
-        _add_outputs(total, tiles, solution.weight)
-        del moments, solution
-    output.copy_(total)
-    result.report(f"{stored}.down", tallies)
-
+    peaks = rounding.down(intermediates, gap, share, layer.hidden)
     if static:
-        shared = input_scales(pooled.peaks.amax(1), static).expand(count, 1)
+        shared = input_scales(peaks_of(x).amax()[None], static).expand(count, 1)
         for part, scales in enumerate((shared, shared, input_scales(peaks, static))):
-            result.add(names(range(count), part), "input_scale", scales)
+            result.add(rounding.names(range(count), part), "input_scale", scales)
+
+
+@dataclass(frozen=True)
+class _Rounding:
+    """The two stages, and what they share."""
+
+    experts: Any
+    groups: list[Batch]
+    importance: Tensor  # [T]
+    stored: str
+    leaves: tuple[str, str, str]
+    grid: Grid
+    result: Result
+
+    def names(self, members: Iterable[int], part: int) -> list[str]:
+        return [f"{self.stored}.{expert}.{self.leaves[part]}" for expert in members]
+
+    def gate_up(self, x: Tensor, gap: Tensor) -> list[list[Tile]]:
+        """Returns each batch's intermediates, and takes what the unrounded down makes of them from `gap`."""
+        _, hidden, width = self.experts.down_proj.shape
+        pooled = Moments(1, hidden, x.device)
+        for rows, weights in zip(x.split(_POOLED_ROWS), self.importance.split(_POOLED_ROWS), strict=True):
+            pooled.add(rows.float()[None], weights[None])
+        tallies, intermediates = [], []
+        for batch in self.groups:
+            weight = self.experts.gate_up_proj[batch.experts]
+            moments = self._moments(batch, batch.tiles(x), hidden)
+            solution = gptq.solve(weight, moments.hessian(pooled), self.grid)
+            self.result.store(self.names(batch.members, 0), solution, self.grid, slice(width))
+            self.result.store(self.names(batch.members, 1), solution, self.grid, slice(width, None))
+            tallies.append(tally(moments, weight, solution))
+            intermediates.append(list(_intermediates(self.experts, batch.tiles(x), solution.weight)))
+            del moments, solution
+            _add_outputs(gap, intermediates[-1], -self.experts.down_proj[batch.experts].float())
+        loads = [load for batch in self.groups for load in batch.counts]
+        self.result.report(
+            f"{self.stored}.gate_up",
+            tallies,
+            fewest_tokens=min(loads),
+            experts_without_tokens=loads.count(0),
+            thin_experts=sum(0 < load < hidden for load in loads),
+        )
+        return intermediates
+
+    def down(self, intermediates: list[list[Tile]], gap: Tensor, share: float, output: Tensor) -> Tensor:
+        """Adds the rounded experts to `output`, and returns their largest inputs [E]. It overwrites `gap`."""
+        count, hidden, width = self.experts.down_proj.shape
+        limits = _limit(gap.norm(dim=1) * self.importance, _LARGEST_GAP)
+        gap *= (share * self.importance.square() * limits)[:, None]
+        tallies, total, peaks = [], output.float(), gap.new_zeros(count)
+        for batch, tiles in zip(self.groups, intermediates, strict=True):
+            moments = self._moments(batch, tiles, width)
+            cross = gap.new_zeros(len(batch.members), width, hidden)
+            for tile in tiles:
+                cross[: len(tile.rows)].baddbmm_(tile.weighted().mT, gap[tile.tokens])
+            weight = self.experts.down_proj[batch.experts] + moments.fit(cross)
+            solution = gptq.solve(weight, moments.hessian(), self.grid)
+            self.result.store(self.names(batch.members, 2), solution, self.grid)
+            tallies.append(tally(moments, weight, solution))
+            peaks[batch.experts] = moments.peaks.amax(1)
+            _add_outputs(total, tiles, solution.weight)
+            del moments, solution
+        output.copy_(total)
+        self.result.report(f"{self.stored}.down", tallies)
+        return peaks
+
+    def _moments(self, batch: Batch, tiles: Iterable[Tile], columns: int) -> Moments:
+        """A token's error reaches the output times its router weight, so it counts as that squared."""
+        moments = Moments(len(batch.members), columns, batch.experts.device)
+        for tile in tiles:
+            moments.add(tile.rows.float(), tile.gains * self.importance[tile.tokens])
+        return moments
 
 
 def _importance(states: Tensor) -> Tensor:
@@ -111,14 +146,6 @@ def _limit(sizes: Tensor, most: float) -> Tensor:
     """Factors that bring `sizes` down to `most` times their median."""
     sizes = sizes.clamp(min=1e-30)
     return (most * sizes.median() / sizes).clamp(max=1)
-
-
-def _moments(batch: Batch, tiles: Iterable[Tile], columns: int, importance: Tensor) -> Moments:
-    """A token's error reaches the layer's output times its router weight, so it counts as that squared."""
-    moments = Moments(len(batch.members), columns, batch.experts.device)
-    for tile in tiles:
-        moments.add(tile.rows.float(), tile.gains * importance[tile.tokens])
-    return moments
 
 
 def _intermediates(experts: Any, tiles: Iterable[Tile], gate_up: Tensor) -> Iterator[Tile]:

@@ -2,6 +2,7 @@
 
 import copy
 import re
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
@@ -48,6 +49,15 @@ class Model:
 
     def prefix(self, index: int) -> str:
         return f"{self._root}layers.{index}."
+
+    def outside_layers(self) -> dict[str, list[str]]:
+        """The tensors that are only copied. An extra layer's are under its prefix, and the rest under ""."""
+        ours, keys = {self.prefix(index) for index in range(len(self.skeletons))}, defaultdict(list)
+        for key in sorted(self.source.files):
+            prefix = match[0] if (match := re.match(r".*?layers\.\d+\.", key)) else ""
+            if prefix not in ours:
+                keys[prefix].append(key)
+        return keys
 
     def keys(self, index: int, name: str) -> list[str]:
         """The stored tensors that make up a parameter: one, unless experts are stored one by one."""

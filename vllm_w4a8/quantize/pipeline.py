@@ -1,9 +1,7 @@
 """One run of the quantizer, from the source checkpoint to the output folder."""
 
 import hashlib
-import re
 import warnings
-from collections import defaultdict
 from dataclasses import asdict
 from importlib.metadata import version
 from pathlib import Path
@@ -51,7 +49,7 @@ def run(
     windows, firsts = _sequences(model, calibration, settings, is_moe)
     grid = _choose_grid(model, steps, settings)
     config = quantization_config(model, steps, grid, settings.static_inputs)
-    copied = _outside_layers(model)
+    copied = list(model.outside_layers().values())
     shards = len(steps) + len(copied)
     facts = {
         "settings": asdict(settings) | {"group_size": grid.group_size, "columns": list(settings.columns)},
@@ -121,16 +119,6 @@ def _quantize_layer(
             kept[key] = layer.module.get_parameter(name).to("cpu", kept[key].dtype)
     total.tensors |= kept
     return total
-
-
-def _outside_layers(model: Model) -> list[list[str]]:
-    """The tensors that are only copied, in shards: one for each extra layer, and one for all the rest."""
-    ours, shards = {model.prefix(index) for index in range(len(model.skeletons))}, defaultdict(list)
-    for key in sorted(model.source.files):
-        match = re.match(r".*?layers\.\d+\.", key)
-        if not match or match[0] not in ours:
-            shards[match[0] if match else ""].append(key)
-    return list(shards.values())
 
 
 def _sequences(model: Model, calibration: str, settings: Settings, is_moe: bool) -> tuple[Tensor, Tensor]:

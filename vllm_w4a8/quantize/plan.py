@@ -5,11 +5,12 @@ from dataclasses import dataclass
 from torch import nn
 
 ATTENTION_NORM, MLP_NORM = "input_layernorm", "post_attention_layernorm"
+ATTENTION_READERS = ("q_proj", "k_proj", "v_proj", "q_a_proj", "kv_a_proj_with_mqa")  # of the first norm
 
 # Linears that read the same input, and the decoder layer's norm that makes it, if one does. MLA's kv_b_proj
 # is left out, because vLLM's attention reads its weight for itself.
 _ATTENTION = (
-    (("q_proj", "k_proj", "v_proj", "q_a_proj", "kv_a_proj_with_mqa"), ATTENTION_NORM),
+    (ATTENTION_READERS, ATTENTION_NORM),
     (("q_b_proj",), None),
     (("o_proj",), None),
 )

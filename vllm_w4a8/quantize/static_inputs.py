@@ -3,13 +3,12 @@
 import torch
 from torch import Tensor, nn
 
-from .plan import ATTENTION_NORM
+from .plan import ATTENTION_NORM, ATTENTION_READERS
 
 # The step that the largest calibration value gets. FP8 has range to spare, so it leaves room for other text.
 _PEAK_STEP = {"fp8": 448 / 4, "int8": 127.0}
 _MOST_SMOOTHING = 5  # in powers of two
 
-_ATTENTION_READERS = ("q_proj", "k_proj", "v_proj", "q_a_proj", "kv_a_proj_with_mqa")
 _MLP_READERS = ("gate_proj", "up_proj", "gate_up_proj", "gate", "router", "shared_expert_gate")
 
 
@@ -42,7 +41,7 @@ def smooth_norm(layer: nn.Module, norm: str, peaks: Tensor, offset: float, dtype
     after = smoothed.float() + offset
     weight.copy_(torch.where(after == 0, weight, smoothed))
     factors = torch.where(after == 0, 1, before / after)
-    readers = _ATTENTION_READERS if norm == ATTENTION_NORM else _MLP_READERS
+    readers = ATTENTION_READERS if norm == ATTENTION_NORM else _MLP_READERS
     changed = [f"{norm}.weight"]
     for name, parameter in layer.named_parameters():
         if name.removesuffix(".weight").rpartition(".")[2] in readers:
