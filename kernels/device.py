@@ -24,3 +24,10 @@ def triton_options(device: torch.device) -> dict[str, int]:
     """
     arch = capability(device)
     return {"ARCH": arch, "enable_fp_fusion": False, "launch_pdl": arch >= 90}
+
+
+@functools.cache
+def bytes_per_microsecond(device: torch.device) -> float:
+    """The memory's bandwidth by the datasheet: two transfers a clock, whose rate is in kHz."""
+    card = torch.cuda.get_device_properties(device)
+    return 2 * card.memory_clock_rate * card.memory_bus_width / 8000

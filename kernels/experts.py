@@ -1,15 +1,18 @@
 """A MoE layer on the GPU: sort, gate/up product, quantize, down product, sum.
 
-No step waits for the host, and on Hopper each starts while the one before is ending.
+No step waits for the host, and on Hopper each starts while the one before is ending. There a few tokens
+take the two kernels of `hopper.direct` instead.
 """
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from . import plans
+from .hopper import direct
 from .hopper import route as hopper_route
 from .multiply import multiply
 from .portable import expert_rows
@@ -23,6 +26,7 @@ from .weights import KernelWeight, WeightFormat, ceil_div, round_up
 
 Part = tuple[tuple[int, ...], torch.dtype]
 _ALIGNMENT = 256
+_warm: set[tuple[object, ...]] = set()
 
 
 def _sorts_on_hopper(gate_up: WeightFormat) -> bool:
@@ -97,19 +101,54 @@ def moe(
     inputs: InputMap | None = None,
     variant: Variant | None = None,
 ) -> None:
-    """See `ops.moe`."""
-    (tokens, top_k), form, dtype = routing.shape, down.format, out.dtype
-    if variant is None and not gate_up.format.gated:  # the tuner knows a layer only by its weights
-        variant = Variant(Activation(gated=gate_up.format.rows != form.columns))
-    slots, gathers = tokens * top_k, inputs is not None and inputs.gathers
-    needed = scratch_bytes(tokens, top_k, gate_up.format, form, dtype, gathers)
+    """See `ops.moe`. With a `plan`, a batch of any size runs in tiles."""
+    (tokens, top_k), layer, x = routing.shape, (gate_up.format, down.format), x.contiguous()
+    needed = scratch_bytes(tokens, top_k, *layer, out.dtype, inputs is not None and inputs.gathers)
     if scratch is None:
         scratch = x.new_empty(needed, dtype=torch.uint8)
     elif scratch.numel() < needed:
         raise ValueError(f"{tokens} tokens need {needed} bytes of scratch, not {scratch.numel()}")
+    operands = gate_up, down, routing, out, expert_map, down_input_scale
+    if plan is None and inputs is None and direct.shapes(1, top_k, *layer, x.device):
+        routed = down.format.experts if expert_map is None else len(expert_map)
+        few = plans.prefers_direct(tokens, top_k, routed, layer, x.device)
+        few = few and direct.shapes(tokens, top_k, *layer, x.device) is not None
+        kind = hopper_route.logit_kind(routing), x.dtype, input_scale is None, down_input_scale is None
+        if (key := (layer, top_k, x.device, out.dtype, *kind)) not in _warm:  # neither path may compile later
+            _warm.add(key)
+            for weight in gate_up, down:
+                direct.load(weight, out.dtype, routing)
+            if few:
+                _tiled(x, scale, *operands[:3], torch.empty_like(out), *operands[4:], scratch, input_scale)
+        if few:
+            (hidden,) = _cut(scratch, [((tokens * top_k, down.format.columns), out.dtype)])
+            direct.moe(x, input_scale if scale is None else scale, *operands, hidden)
+            return
+    _tiled(x, scale, *operands, scratch, input_scale, plan, inputs, variant)
+
+
+def _tiled(
+    x: Tensor,
+    scale: Tensor | None,
+    gate_up: KernelWeight,
+    down: KernelWeight,
+    routing: Chosen | Logits,
+    out: Tensor,
+    expert_map: Tensor | None,
+    down_input_scale: Tensor | None,
+    scratch: Tensor,
+    input_scale: Tensor | None,
+    plan: plans.Plan | None = None,
+    inputs: InputMap | None = None,
+    variant: Variant | None = None,
+) -> None:
+    (tokens, top_k), form, dtype = routing.shape, down.format, out.dtype
+    if variant is None and not gate_up.format.gated:  # the tuner knows a layer only by its weights
+        variant = Variant(Activation(gated=gate_up.format.rows != form.columns))
+    slots, gathers = tokens * top_k, inputs is not None and inputs.gathers
     local_slots = slots if expert_map is None else ceil_div(slots * form.experts, len(expert_map))
     plan = plan or plans.choose(local_slots, (gate_up.format, form), x.device)
-    rows, x = plan.tile_rows, x.contiguous()
+    rows = plan.tile_rows
     tiles, positions, sources, ids, weights, row_scales, row_weights, hidden_q, expanded, wide = _cut(
         scratch, _parts(slots, rows, gate_up.format, form, dtype, gathers)
     )
@@ -141,10 +180,12 @@ def moe(
         )
     elif not static:
         quantize_rows(hidden, None, None, 0.0, False, None, hidden_q, row_scales, factors=row_weights)
-    terms = wide[: slots * form.rows].view(slots, form.rows)
-    multiply(
-        Product(hidden_q, row_weights if static else row_scales, down, terms, dtype, rows, tiles), plan, 1
-    )
+    second = Product(hidden_q, row_weights if static else row_scales, down, hidden, dtype, rows, tiles)
     weighted = bias is not None and variant is not None and not variant.weight_on_input
-    extra = variant.adapter.down(kept) if variant and variant.adapter and kept is not None else None
-    combine(terms, positions, out, bias, row_experts, row_weights if weighted else None, extra)
+    step = plans.down_columns(slots, form) if bias is None and kept is None else form.rows
+    for start in range(0, form.rows, step):
+        part = out[:, start : start + step]
+        terms = wide[: slots * part.shape[1]].view(slots, -1)
+        multiply(replace(second, out=terms, first_channel=start), plan, 1)
+        extra = variant.adapter.down(kept) if variant and variant.adapter and kept is not None else None
+        combine(terms, positions, part, bias, row_experts, row_weights if weighted else None, extra)

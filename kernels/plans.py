@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, replace
 import torch
 
 from . import tuning_files
-from .device import multiprocessors
+from .device import bytes_per_microsecond, multiprocessors
 from .tiles import HOPPER_TILES, TRITON_TILES, HopperTile, Tile
 from .weights import BLOCK_COLUMNS, WeightFormat, ceil_div, round_up
 
@@ -34,8 +34,8 @@ def forbid_split_k() -> None:
     """From now on, keep each FP8 sum in one thread block, so that its order is the same in any batch."""
     global _splits_k
     _splits_k = False
-    _tuned.cache_clear()
-    choose.cache_clear()
+    for cached in _tuned, choose, prefers_direct:
+        cached.cache_clear()
 
 
 def _allowed(tile: Tile, form: WeightFormat) -> Tile:
@@ -68,6 +68,37 @@ def _microseconds(tile: Tile, tiles: float, rows: float, form: WeightFormat, pro
     return busy + ceil_div(turns, resident) * (steps * 0.07 + 0.2)
 
 
+def _visited(tokens: int, top_k: int, experts: int) -> float:
+    return experts * (1 - (1 - min(top_k / experts, 1)) ** tokens)
+
+
+@functools.lru_cache(maxsize=2**14)
+def prefers_direct(tokens: int, top_k: int, routed: int, layer: Layer, device: torch.device) -> bool:
+    """Whether hopper/direct.cu is faster than tiles, for a router that has `routed` experts over all ranks.
+
+    It saves launches, but gives every slot the same share of the chip. The constants are an H100's.
+    """
+    fp8 = layer[0].dtype != torch.int8
+    if tokens > 16 or (fp8 and not _splits_k):
+        return False
+    processors = multiprocessors(device)
+    visited = _visited(tokens, top_k, routed) * layer[0].experts / routed
+    cells = sum(form.rows / 16 * (form.padded_columns / BLOCK_COLUMNS + 0.6) for form in layer)
+    fetching = sum(form.packed_bytes / form.experts for form in layer) / bytes_per_microsecond(device) / 0.875
+    tiled = visited * max(fetching, cells / 40 / processors) + (9.5 if fp8 else 7)
+    return tokens * top_k * cells / (18.8 if fp8 else 29.4) / processors < tiled
+
+
+def down_columns(slots: int, down: WeightFormat) -> int:
+    """The output channels to multiply and sum at a time, so that their terms stay in L2 between the two.
+
+    Each pass reads the whole intermediate again, which pays only if that stays in L2 as well.
+    """
+    if down.backend != "hopper" or slots * down.columns > 2**24:
+        return down.rows
+    return max(2**24 // slots // 512, 1) * 512
+
+
 def estimate(rows: int, layer: Layer, processors: int) -> Plan:
     """The model's choice for `rows` tokens of a dense layer, or (token, choice) slots of experts."""
     if len(layer) == 1:
@@ -78,8 +109,7 @@ def estimate(rows: int, layer: Layer, processors: int) -> Plan:
                 p.tiles[0], ceil_div(rows, p.tile_rows), p.tile_rows, layer[0], processors
             ),
         )
-    experts = layer[0].experts
-    visited = experts * (1 - (1 - 1 / experts) ** rows) if rows > 1 else 1
+    visited = _visited(rows, 1, layer[0].experts)
     each = rows / visited
     # A popular expert should fit one tile, or its weights are read twice. Hopper's tiles narrow for free.
     wanted = 3.2 * each if layer[0].backend == "hopper" else each + 1.5 * each**0.5

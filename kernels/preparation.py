@@ -16,9 +16,9 @@ Chunk = tuple[slice, slice]  # experts, rows
 
 
 def prepare(
-    weight: Int4Weight, dtype: torch.dtype, gated: bool = False, kernels: str = "auto"
+    weight: Int4Weight, dtype: torch.dtype, gated: bool = False, kernels: str = "auto", exact: bool = False
 ) -> KernelWeight:
-    """Lay a weight out for activations of `dtype`, with folded scales unless folding would harm it.
+    """Lay a weight out for activations of `dtype`, with folded scales unless `exact` or if folding harms.
 
     A gated weight has its gate rows first and then its up rows. `kernels` is "triton", "reference", or
     "auto", which takes the Hopper loop on such a card if the scales fold and both sizes are multiples of 16.
@@ -46,7 +46,7 @@ def prepare(
         multipliers[chunk], channel_scales[chunk] = folding.fold(groups)
         errors[chunk] = folding.row_errors(groups, multipliers[chunk], channel_scales[chunk], dtype)
 
-    exact, error = folding.harmful(errors), float(errors.mean(-1).max())
+    exact, error = exact or folding.harmful(errors), float(errors.mean(-1).max())
     if kernels == "auto":
         aligned = weight.rows % 16 == 0 and weight.columns % 16 == 0
         kernels = "hopper" if capability(device) == 90 and aligned and not exact else "triton"

@@ -25,6 +25,7 @@ class Product:
     sources: Tensor | None = None  # None: row r reads x[r]
     bias: Tensor | None = None
     out_scales: Tensor | None = None  # one for each expert, or one for all
+    first_channel: int = 0  # a multiple of 64. On Hopper, `out` may hold only the channels from here
 
     @property
     def band(self) -> int:

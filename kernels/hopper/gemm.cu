@@ -10,6 +10,7 @@
 #include "ptx.cuh"
 #include "mma.cuh"
 #include "unpack.cuh"
+#include "rounding.cuh"
 #include "work.cuh"
 #include "producers.cuh"
 #include "inner_loop.cuh"

@@ -6,11 +6,12 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
 
 import torch
+from torch import Tensor
 
 from ..device import multiprocessors
 from ..product import Product
 from ..tiles import HopperTile
-from ..weights import BLOCK_ROWS, ceil_div
+from ..weights import BLOCK_COLUMNS, BLOCK_ROWS, KernelWeight, ceil_div
 from .runtime import Kernel, compile_source
 
 
@@ -35,6 +36,13 @@ def _mma_header(fp8: bool, widest: int) -> str:
     return "\n".join(lines)
 
 
+def number_macros(dtype: torch.dtype, model_dtype: torch.dtype, group_size: int) -> dict[str, int]:
+    """What unpack.cuh and rounding.cuh are compiled for."""
+    if model_dtype not in (torch.bfloat16, torch.float16):
+        raise ValueError(f"the Hopper kernels write bfloat16 or float16, not {model_dtype}")
+    return {"FP8": dtype != torch.int8, "BF16": model_dtype == torch.bfloat16, "GROUP": group_size}
+
+
 def build(
     tile: HopperTile,
     dtype: torch.dtype,
@@ -44,12 +52,8 @@ def build(
     quantized: bool,
 ) -> tuple[bytes, str]:
     """Compile one variant, which serves every shape. This needs no GPU."""
-    if model_dtype not in (torch.bfloat16, torch.float16):
-        raise ValueError(f"the Hopper kernels write bfloat16 or float16, not {model_dtype}")
     macros = {key.upper(): value for key, value in asdict(tile).items()} | {
-        "FP8": dtype != torch.int8,
-        "BF16": model_dtype == torch.bfloat16,
-        "GROUP": group_size,
+        **number_macros(dtype, model_dtype, group_size),
         "GATED": gated,
         "QUANTIZED": quantized,
         "STAGES": tile.stages(group_size),
@@ -81,6 +85,18 @@ def _early_blocks(p: Product) -> int:
     return min(megabytes * 2**20, p.weight.values.numel()) // form.experts // 4096
 
 
+def _from_block(weight: KernelWeight, first: int) -> Sequence[Tensor]:
+    """The weight's tensors, from where this block of channels starts in each."""
+    tensors = weight.values, weight.group_scales, weight.channel_scales
+    if not first:
+        return tensors
+    row_bytes = BLOCK_COLUMNS // 2, 2 * BLOCK_COLUMNS // weight.format.group_size, 4
+    return [
+        tensor.view(-1)[first * BLOCK_ROWS * size // tensor.itemsize :]
+        for tensor, size in zip(tensors, row_bytes, strict=True)
+    ]
+
+
 def _variant(p: Product) -> tuple[torch.dtype, torch.dtype, int, bool, bool]:
     form = p.weight.format
     return form.dtype, p.model_dtype, form.group_size, form.gated, p.out_scales is not None
@@ -98,10 +114,10 @@ def run(p: Product, tile: HopperTile) -> None:
     kernel = _kernel(device, tile, *_variant(p))
     if p.x.stride(0) % 16 or p.x.data_ptr() % 16:
         raise ValueError("the Hopper kernels need rows of activations that start on 16-byte boundaries")
-    blocks = form.padded_rows // BLOCK_ROWS
+    blocks, first = ceil_div(p.out.shape[1] * (1 + form.gated), BLOCK_ROWS), p.first_channel // BLOCK_ROWS
     work = p.most_tiles * ceil_div(blocks, tile.blocks)
     pointers = (
-        *(p.x, p.sources, p.row_scales, p.weight.values, p.weight.group_scales, p.weight.channel_scales),
+        *(p.x, p.sources, p.row_scales, *_from_block(p.weight, first)),
         *(p.bias, p.out_scales, p.out, p.tiles),
     )
     numbers = (
@@ -118,6 +134,7 @@ def run(p: Product, tile: HopperTile) -> None:
         *(p.row_scales.numel() > 1, p.out_scales is not None and p.out_scales.numel() > 1, p.band),
         p.tiles is None or p.sources is None,  # the sort directly precedes only the product that gathers
         *(len(p.out) <= form.experts * p.tile_rows, _early_blocks(p), form.experts),
+        form.padded_rows // BLOCK_ROWS,
         p.tiles is None or len(p.out) <= 8,  # releases its successor late
     )
     # A cluster joins its sums once, so it takes one piece of work. Other thread blocks stay and take more.

@@ -6,10 +6,10 @@ INLINE void stream_weights(const Problem& p, Ring ring, Steps steps) {
   const u64 policy = cache_policy(p.weights_read_once);
   for_each_work(p, [&](const Work& work) {
     const u32 count = min(BLOCKS, p.blocks - work.block);
-    const float* channel_scales = p.channel_scales + (i64(work.expert) * p.blocks + work.block) * 64;
-    u64 block = (u64(work.expert) * steps.all + steps.first) * p.blocks + work.block;
+    const float* channel_scales = p.channel_scales + (i64(work.expert) * p.all_blocks + work.block) * 64;
+    u64 block = (u64(work.expert) * steps.all + steps.first) * p.all_blocks + work.block;
 #pragma unroll 1
-    for (int step = 0; step < steps.count; ++step, block += p.blocks, ring.advance()) {
+    for (int step = 0; step < steps.count; ++step, block += p.all_blocks, ring.advance()) {
       barrier_wait(ring.emptied(), ring.lap ^ 1);
       if (elect_one()) {
         barrier_expect(ring.filled(), count * (4096 + SCALE_BYTES + (step ? 0 : 256)));

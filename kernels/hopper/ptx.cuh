@@ -5,6 +5,8 @@ using u64 = unsigned long long;
 using i64 = long long;
 #define INLINE __device__ __forceinline__
 
+INLINE u32 address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
+
 // Overlapped launches. A kernel lets its successor start only once its own predecessor has finished, so before
 // it waits a kernel may already read what any but its direct predecessor wrote.
 INLINE void await_predecessor() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
@@ -73,6 +75,17 @@ INLINE void copy_16_if(bool condition, u32 to, const void* column, u32 row, u32 
                ::"r"(to), "l"(column), "r"(row), "r"(bytes), "r"(u32(condition)) : "memory");
 }
 
+INLINE void copy_16_once(u32 to, const void* from) {
+  asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;"
+               ::"r"(to), "l"(from), "l"(cache_policy(true)) : "memory");
+}
+
+INLINE void end_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Waits for this thread's copies, but for those before the last PENDING calls of `end_copies`.
+template <int PENDING>
+INLINE void await_older_copies() { asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory"); }
+
 INLINE void copy_4_if(bool condition, u32 to, const void* from) {
   asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p cp.async.ca.shared.global [%0], [%1], 4; }"
                ::"r"(to), "l"(from), "r"(u32(condition)) : "memory");
@@ -96,6 +109,8 @@ INLINE int load_word(u32 from) {
   asm volatile("ld.shared.b32 %0, [%1];" : "=r"(word) : "r"(from) : "memory");
   return word;
 }
+
+INLINE void store_word(u32 to, int word) { asm volatile("st.shared.b32 [%0], %1;" ::"r"(to), "r"(word) : "memory"); }
 
 INLINE void load_matrices(u32 (&to)[4], u32 row) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"

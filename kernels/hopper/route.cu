@@ -1,8 +1,9 @@
 // Top-k and the sort of (token, choice) slots by expert. routing.py describes what they write.
 //
-// route.py defines LOGIT_BYTES, BF16, PER_LANE (the router's experts over 32) and FUSED_SLOTS.
+// route.py defines FUSED_SLOTS.
 
 #include "ptx.cuh"
+#include "choice.cuh"
 
 struct Router {
   const char* logits;   // null: `ids` and `weights` are given
@@ -20,59 +21,10 @@ struct Router {
   int after_top_k;
 };
 
-INLINE float load_logit(const char* row, int expert) {
-  if constexpr (LOGIT_BYTES == 4) return __ldcg(reinterpret_cast<const float*>(row) + expert);
-  return widen<BF16>(__ldcg(reinterpret_cast<const unsigned short*>(row) + expert));
-}
-
-constexpr bool NARROW = LOGIT_BYTES == 2;  // then a key has ten spare bits, for the id
-
-// Floats as unsigned integers in the same order, and back.
-INLINE u32 to_key(float x) { return __float_as_uint(x) ^ (__float_as_int(x) >> 31 | 0x80000000); }
-INLINE float from_key(u32 key) {
-  return __uint_as_float((key ^ (int(~key) >> 31 | 0x80000000)) & (NARROW ? ~1023 : ~0));
-}
-
-// One warp's job: softmax over a token's logits, then the largest, ties going to the lowest id.
 INLINE void choose(const Router& r, int token, int* ids, float* weights) {
   const int lane = threadIdx.x % 32;
-  const bool skipped = r.padding && __ldcg(reinterpret_cast<const char*>(r.padding) + token);
-  const char* row = r.logits + i64(token) * r.logit_stride * LOGIT_BYTES;
-  float logits[PER_LANE];
-  u32 keys[PER_LANE];
-#pragma unroll
-  for (int i = 0; i < PER_LANE; ++i) logits[i] = load_logit(row, min(32 * i + lane, r.choices - 1)) + 0.0f;  // no -0
-#pragma unroll
-  for (int i = 0; i < PER_LANE; ++i) {
-    const u32 id = 32 * i + lane, key = to_key(logits[i]);
-    keys[i] = id >= r.choices ? 0 : NARROW ? key & ~1023 | 1023 - id : key;
-  }
-  u32 my_key = 0, my_id = 0;  // lane j keeps choice j
-#pragma unroll 1
-  for (int j = 0; j < r.top_k; ++j) {
-    u32 best = keys[0], id = lane;
-#pragma unroll
-    for (int i = 1; i < PER_LANE; ++i)
-      if (keys[i] > best) best = keys[i], id = 32 * i + lane;
-    const u32 key = __reduce_max_sync(~0u, best);
-    const u32 winner = NARROW ? 1023 - key % 1024 : __reduce_min_sync(~0u, best == key ? id : ~0u);
-    if (lane == j) my_key = key, my_id = winner;
-#pragma unroll
-    for (int i = 0; i < PER_LANE; ++i)
-      if (NARROW ? keys[i] == key : 32 * i + lane == winner) keys[i] = 0;
-  }
-  const float largest = from_key(__shfl_sync(~0u, my_key, 0));
-  const float mine = lane < r.top_k ? expf(from_key(my_key) - largest) : 0;
-  float total = r.renormalize ? mine : 0;
-  if (!r.renormalize)
-#pragma unroll
-    for (int i = 0; i < PER_LANE; ++i) total += 32 * i + lane < r.choices ? expf(logits[i] - largest) : 0;
-#pragma unroll
-  for (int distance = 16; distance; distance /= 2) total += __shfl_xor_sync(~0u, total, distance);
-  if (lane < r.top_k) {
-    ids[token * r.top_k + lane] = skipped ? -1 : int(my_id);
-    weights[token * r.top_k + lane] = mine / total;
-  }
+  const Choice choice = choose(r, token);
+  if (lane < r.top_k) ids[token * r.top_k + lane] = choice.id, weights[token * r.top_k + lane] = choice.weight;
 }
 
 extern "C" __global__ void top_k(const __grid_constant__ Router r) {
@@ -113,15 +65,11 @@ extern "C" __global__ __launch_bounds__(1024) void sort(const __grid_constant__ 
       choose(r, token, chosen_ids, chosen_weights);
   __syncthreads();
 
-  const auto local = [&](int id) {
-    if (r.expert_map) id = u32(id) < r.mapped ? r.expert_map[id] : -1;
-    return u32(id) < r.experts ? id : -1;
-  };
   int expert = -1, rank = 0;
   float weight = 0;
   if (slot < slots) {
     weight = r.logits ? chosen_weights[slot] : __ldcg(r.weights + slot);
-    expert = local(r.logits ? chosen_ids[slot] : __ldcg(r.ids + slot * r.id_stride));
+    expert = local_expert(r, r.logits ? chosen_ids[slot] : __ldcg(r.ids + slot * r.id_stride));
   }
 #pragma unroll 1
   for (int first = 0; gridDim.x > 1 && first < gridDim.x; first += 8) {
@@ -133,7 +81,7 @@ extern "C" __global__ __launch_bounds__(1024) void sort(const __grid_constant__ 
     }
 #pragma unroll
     for (int i = 0; i < 8; ++i)
-      if (const int e = local(ids[i]); e >= 0) atomicAdd(&counts[first + i < blockIdx.x ? 0 : 2][e], 1);
+      if (const int e = local_expert(r, ids[i]); e >= 0) atomicAdd(&counts[first + i < blockIdx.x ? 0 : 2][e], 1);
   }
   if (expert >= 0) {
     rank = atomicAdd(&counts[1][expert], 1);

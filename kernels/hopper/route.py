@@ -14,14 +14,24 @@ MOST_CHOICES = 32  # a lane each
 FUSED_TOKENS = 32  # up to here the sort's one block chooses too, with a warp for each token
 
 
-def build(logit_dtype: torch.dtype, per_lane: int) -> tuple[bytes, str]:
-    macros = {
+def logit_kind(routing: Chosen | Logits) -> tuple[torch.dtype, int]:
+    """What choice.cuh is compiled for: the logits' type, and how many each lane holds."""
+    if isinstance(routing, Chosen):
+        return torch.float32, 1
+    return routing.logits.dtype, ceil_div(routing.logits.shape[1], 32)
+
+
+def macros(logit_dtype: torch.dtype, per_lane: int) -> dict[str, int]:
+    return {
         "LOGIT_BYTES": logit_dtype.itemsize,
-        "BF16": logit_dtype == torch.bfloat16,
+        "LOGIT_BF16": logit_dtype == torch.bfloat16,
         "PER_LANE": per_lane,
-        "FUSED_SLOTS": FUSED_TOKENS * MOST_CHOICES,
     }
-    return compile_source("route.cu", macros, {})
+
+
+def build(logit_dtype: torch.dtype, per_lane: int) -> tuple[bytes, str]:
+    fused = {"FUSED_SLOTS": FUSED_TOKENS * MOST_CHOICES}
+    return compile_source("route.cu", macros(logit_dtype, per_lane) | fused, {})
 
 
 @functools.cache
@@ -38,13 +48,12 @@ def run(
 ) -> None:
     """Fill the schedule."""
     (tokens, top_k), device = routing.shape, schedule.tiles.device
+    choose, sort = _kernels(device, *logit_kind(routing))
     if isinstance(routing, Logits):
         logits, padding, chosen = routing.logits, routing.padding, schedule.chosen
-        choose, sort = _kernels(device, logits.dtype, ceil_div(logits.shape[1], 32))
         router = (logits.shape[1], logits.stride(0), routing.renormalize)
     else:
         logits, padding, chosen, router = None, None, routing, (0, 0, False)
-        choose, sort = _kernels(device, torch.float32, 1)
     pointers = (
         *(padding, chosen.ids, chosen.weights, expert_map, down_input_scale, schedule.tiles),
         *(schedule.positions, schedule.sources, schedule.row_weights),

@@ -66,8 +66,18 @@ class Kernel:
         overlap.value.programmaticStreamSerializationAllowed = 1
         self.attributes = [overlap]
 
+    def keep_room(self) -> None:
+        """Have the multiprocessor set up all its shared memory, so that the next kernel fits beside ours."""
+        share = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT
+        _checked(driver.cuFuncSetAttribute(self.function, share, 100))
+
     def launch(
-        self, blocks: int, threads: int, pointers: Sequence[Tensor | None], numbers: Sequence[int]
+        self,
+        blocks: int,
+        threads: int,
+        pointers: Sequence[Tensor | None],
+        numbers: Sequence[int],
+        shared_bytes: int | None = None,
     ) -> None:
         """Start on the current stream, without waiting for its last kernel; see `await_predecessor`."""
         addresses = [0 if tensor is None else tensor.data_ptr() for tensor in pointers]
@@ -76,7 +86,7 @@ class Kernel:
         config = driver.CUlaunchConfig()
         config.gridDimX, config.gridDimY, config.gridDimZ = blocks, 1, 1
         config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
-        config.sharedMemBytes = self.shared_bytes
+        config.sharedMemBytes = self.shared_bytes if shared_bytes is None else shared_bytes
         config.hStream = driver.CUstream(torch.cuda.current_stream().cuda_stream)
         config.attrs, config.numAttrs = self.attributes, 1
         _checked(driver.cuLaunchKernelEx(config, self.function, ctypes.addressof(arguments), 0))

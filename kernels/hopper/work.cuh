@@ -17,6 +17,7 @@ struct Problem {
   int weights_read_once;  // then they should not push anything else out of L2
   int early_blocks;       // of each expert, to fetch into L2 while the sort is still running
   int experts;
+  int all_blocks;  // of the weight, of which `blocks` are multiplied
   int releases_late;  // the next kernel starts only after our last fetch, as its own would hold this one up
 };
 
@@ -47,8 +48,6 @@ struct Shared {
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 extern __shared__ __align__(1024) Shared shared[];
-
-INLINE u32 address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
 
 // A position in the ring of stages.
 struct Ring {

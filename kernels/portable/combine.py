@@ -8,7 +8,7 @@ from ..device import triton_options
 from ..weights import ceil_div
 from .common import await_predecessor
 
-_COLUMNS = 1024
+_TOKENS, _COLUMNS = 2, 512  # in one program
 
 # Terms that have been added are dropped from L2, which then need not write them to memory. That pays
 # while a good part of them is still there.
@@ -18,7 +18,7 @@ _DISCARD = tl.constexpr(
 )
 
 
-@triton.jit(do_not_specialize=["discard"])
+@triton.jit(do_not_specialize=["tokens", "discard"])
 def _combine(
     Terms: tl.tensor,
     Positions: tl.tensor,
@@ -28,40 +28,43 @@ def _combine(
     Extra: tl.tensor,
     Out: tl.tensor,
     out_stride: int,
+    width: int,
+    tokens: int,
     discard: int,
-    WIDTH: tl.constexpr,
     TOP_K: tl.constexpr,
+    TOKENS: tl.constexpr,
     COLUMNS: tl.constexpr,
     ARCH: tl.constexpr,
 ) -> None:
-    across: tl.constexpr = (WIDTH + COLUMNS - 1) // COLUMNS
-    token = (tl.program_id(0) // across).to(tl.int64)
-    column = tl.program_id(0) % across * COLUMNS + tl.arange(0, COLUMNS)
-    rows = (tl.load(Positions + token * TOP_K, cache_modifier=".cg"),)
+    across = tl.cdiv(width, COLUMNS)
+    token = (tl.program_id(0) // across).to(tl.int64) * TOKENS + tl.arange(0, TOKENS)[:, None]
+    column = tl.program_id(0) % across * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    places, real = Positions + token * TOP_K, token < tokens
+    rows = (tl.load(places, real, -1, cache_modifier=".cg"),)
     for choice in tl.static_range(1, TOP_K):
-        rows += (tl.load(Positions + token * TOP_K + choice, cache_modifier=".cg"),)  # type: ignore[assignment]
+        rows += (tl.load(places + choice, real, -1, cache_modifier=".cg"),)  # type: ignore[assignment]
     await_predecessor(ARCH)
-    total = tl.zeros((COLUMNS,), tl.float32)
+    total = tl.zeros((TOKENS, COLUMNS), tl.float32)
     for choice in tl.static_range(TOP_K):
         row = rows[choice].to(tl.int64)
-        total += tl.load(Terms + row * WIDTH + column, (column < WIDTH) & (row >= 0), 0.0).to(tl.float32)
+        used = (column < width) & (row >= 0)
+        total += tl.load(Terms + row * width + column, used, 0.0).to(tl.float32)
         if Bias is not None:
             expert = tl.load(Experts + row, row >= 0, 0).to(tl.int64)
-            bias = tl.load(Bias + expert * WIDTH + column, (column < WIDTH) & (row >= 0), 0.0).to(tl.float32)
+            bias = tl.load(Bias + expert * width + column, used, 0.0).to(tl.float32)
             if Weights is not None:
                 bias *= tl.load(Weights + row, row >= 0, 0.0)
             total += bias
         if Extra is not None:
-            extra = Extra + (token * TOP_K + choice) * WIDTH + column
-            total += tl.load(extra, (column < WIDTH) & (row >= 0), 0.0).to(tl.float32)
-    tl.store(Out + token * out_stride + column, total.to(Out.dtype.element_ty), column < WIDTH)
+            total += tl.load(Extra + (token * TOP_K + choice) * width + column, used, 0.0).to(tl.float32)
+    tl.store(Out + token * out_stride + column, total.to(Out.dtype.element_ty), (column < width) & real)
     if ARCH == 90 and discard != 0:
         tl.debug_barrier()
-        line = tl.program_id(0) % across * COLUMNS + tl.arange(0, 128) * 64
+        start = tl.program_id(0) % across * COLUMNS + 8 * tl.arange(0, COLUMNS // 8)[None, :]  # of a thread's
         for choice in tl.static_range(TOP_K):
             row = rows[choice].to(tl.int64)
-            dead = (tl.arange(0, 128) < COLUMNS // 64) & (line < WIDTH) & (row >= 0)
-            operands = [Terms + row * WIDTH + line, dead.to(tl.int32)]
+            dead = (start % 64 == 0) & (start < width) & (row >= 0)
+            operands = [Terms + row * width + start, dead.to(tl.int32)]
             tl.inline_asm_elementwise(_DISCARD, "=r,l,r", operands, tl.int32, False, 1)
 
 
@@ -81,9 +84,9 @@ def combine(
     """
     tokens, width = out.shape
     discard = terms.nbytes in _DISCARDED_BYTES and terms.itemsize == 2 and width % 64 == 0
-    _combine[(tokens * ceil_div(width, _COLUMNS),)](
-        *(terms, positions, bias, experts, weights, extra, out, out.stride(0), int(discard)),
-        *(width, len(terms) // tokens, _COLUMNS),
+    _combine[(ceil_div(tokens, _TOKENS) * ceil_div(width, _COLUMNS),)](
+        *(terms, positions, bias, experts, weights, extra, out, out.stride(0), width, tokens, int(discard)),
+        *(len(terms) // tokens, _TOKENS, _COLUMNS),
         maxnreg=64,  # left alone, ptxas saves registers by waiting for one term before it loads the next
         **triton_options(out.device),
     )

@@ -9,8 +9,9 @@ import pytest
 import torch
 
 from tests.support import kernels as k
-from vllm_w4a8.kernels.hopper import gemm, route
+from vllm_w4a8.kernels.hopper import direct, gemm, route
 from vllm_w4a8.kernels.tiles import HOPPER_TILES, TRITON_TILES
+from vllm_w4a8.kernels.weights import WeightFormat
 
 
 @pytest.mark.parametrize("arch", [80, 89, 90, 100, 120])
@@ -33,6 +34,14 @@ def test_triton(arch):
 def test_hopper_product(tile, dtype, gated):
     """ptxas only warns when it makes the asynchronous MMAs wait for each other, or spills registers."""
     code, warnings = gemm.build(tile, dtype, torch.bfloat16, 128, gated, False)
+    assert code.startswith(b"\x7fELF") and not warnings
+
+
+@pytest.mark.parametrize(("dtype", "group"), [(k.INT8, 32), (k.FP8, 128)], ids=["int8", "fp8"])
+@pytest.mark.parametrize("gated", [True, False])
+def test_hopper_kernels_for_a_few_tokens(dtype, group, gated):
+    form = WeightFormat(256, 1024, 2048, group, dtype, gated, "hopper", False, 0.0)
+    code, warnings = direct.build(form, 8, torch.bfloat16, (torch.bfloat16, 8))
     assert code.startswith(b"\x7fELF") and not warnings
 
 

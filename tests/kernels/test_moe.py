@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from tests.support import kernels as k
-from vllm_w4a8.kernels import experts, ops, reference
+from vllm_w4a8.kernels import experts, ops, plans, reference
 from vllm_w4a8.kernels.plans import Plan
 from vllm_w4a8.kernels.routing import Chosen, Logits
 
@@ -50,6 +50,11 @@ class Layer:
         return actual
 
 
+def paths(backend):
+    """On Hopper a few tokens run in tiles only if they are given one."""
+    return [None, k.HOPPER_TILES[0]] if backend == "hopper" else [None]
+
+
 @k.each_tile
 @k.each_dtype
 @pytest.mark.parametrize("static", [False, True])
@@ -81,9 +86,10 @@ def test_ids_that_name_no_expert_add_nothing(backend, id_dtype, mapped):
     q, scale, routing = layer.inputs(5)
     ids = torch.tensor([[-1, -1], [2, -1], [0, 1], [4, 3], [3, 3]], dtype=id_dtype, device=k.DEVICE)
     expert_map = torch.tensor([-1, -1, 0, 1], device=k.DEVICE) if mapped else None
-    out = layer.check(q, scale, Chosen(ids, routing.weights), expert_map=expert_map)
-    assert out.any(1).tolist() == [False, mapped, not mapped, mapped, mapped]
-    assert not layer.run(q, scale, Chosen(torch.full_like(ids, -1), routing.weights)).any()
+    for tile in paths(backend):
+        out = layer.check(q, scale, Chosen(ids, routing.weights), tile, expert_map)
+        assert out.any(1).tolist() == [False, mapped, not mapped, mapped, mapped]
+        assert not layer.run(q, scale, Chosen(torch.full_like(ids, -1), routing.weights), tile).any()
 
 
 @k.each_backend
@@ -93,10 +99,12 @@ def test_zero_rows_give_zeros_and_nan_rows_harm_no_other(backend, dtype):
     _, _, routing = layer.inputs(8)
     x = torch.randn(8, layer.hidden, device=k.DEVICE).to(k.MODEL)
     x[1] = 0
-    clean = layer.check(x, None, routing)
-    x[3:] = torch.nan
-    padded = layer.run(x, None, routing)
-    assert torch.equal(padded[:3], clean[:3]) and not clean[1].any() and padded[3:].isnan().all()
+    for tile in paths(backend):
+        clean = layer.check(x, None, routing, tile)
+        padded = layer.run(
+            x.index_fill(0, torch.arange(3, 8, device=k.DEVICE), torch.nan), None, routing, tile
+        )
+        assert torch.equal(padded[:3], clean[:3]) and not clean[1].any() and padded[3:].isnan().all()
 
 
 @k.each_backend
@@ -139,6 +147,18 @@ def test_from_unquantized_input_and_logits_in_a_graph(tokens):
         graph.replay()
         for x, logits, out in zip(*inputs, outputs, strict=True):
             assert torch.equal(out, layer.check(x, None, Logits(logits, 6, True)))
+
+
+@k.needs_hopper
+@k.each_dtype
+@pytest.mark.parametrize("group", [32, 128])
+def test_the_down_product_in_passes_over_its_channels(dtype, group):
+    layer = Layer("hopper", dtype, count=8, hidden=2896, width=272, group=group)
+    q, scale, routing = layer.inputs(2049, top_k=6)
+    assert plans.down_columns(2049 * 6, layer.weights[1].format) == 1024
+    whole = layer.check(q, scale, routing)
+    some = layer.run(q[-99:], scale[-99:], Chosen(routing.ids[-99:], routing.weights[-99:]))
+    assert dtype == k.FP8 or torch.equal(some, whole[-99:])
 
 
 @pytest.mark.gpu

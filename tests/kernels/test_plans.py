@@ -7,7 +7,7 @@ import triton
 
 from tests.support import kernels as k
 from vllm_w4a8.kernels import ops, plans, reference, tuner, tuning_files
-from vllm_w4a8.kernels.hopper import gemm
+from vllm_w4a8.kernels.hopper import direct, gemm
 from vllm_w4a8.kernels.routing import Logits
 from vllm_w4a8.kernels.tiles import HOPPER_TILES, TRITON_TILES, TritonTile
 from vllm_w4a8.kernels.tuning_files import Entry
@@ -85,24 +85,28 @@ def test_the_shipped_table_names_only_tested_tiles():
 
 @pytest.mark.gpu
 @k.each_backend
-def test_nothing_compiles_after_a_layers_first_call(backend, monkeypatch):
-    weights = [k.prepare(k.random_weight(16, 512, 512), k.INT8, backend, gated=True)]
-    weights.append(k.prepare(k.random_weight(16, 512, 256), k.INT8, backend))
+@pytest.mark.parametrize(("first", "count"), [(512, 16), (1, 15)])
+def test_nothing_compiles_after_a_layers_first_call(backend, monkeypatch, first, count):
+    weights = [k.prepare(k.random_weight(count, 512, 512), k.INT8, backend, gated=True)]
+    weights.append(k.prepare(k.random_weight(count, 512, 256), k.INT8, backend))
     linear = k.prepare(k.random_weight(512, 512), k.INT8, backend)
 
     def run(tokens):
         x = torch.randn(tokens, 512, dtype=k.MODEL, device=k.DEVICE)
-        ops.moe(x, None, *weights, reference.choose(Logits(x[:, :16], 2, True)), torch.empty_like(x))
+        ops.moe(x, None, *weights, reference.choose(Logits(x[:, :count], 2, True)), torch.empty_like(x))
         ops.linear(*ops.quantize(x, k.INT8), linear, None, k.MODEL)
 
-    run(512)
-    loaded, compiled = gemm._kernel.cache_info().misses, []
+    def loads():
+        return [module._kernel.cache_info().misses for module in (gemm, direct)]
+
+    run(first)
+    loaded, compiled = loads(), []
     monkeypatch.setattr(
         triton.knobs.runtime, "jit_post_compile_hook", lambda **call: compiled.append(call["repr"])
     )
     for tokens in (1, 3, 16, 33, 100, 5000):
         run(tokens)
-    assert (gemm._kernel.cache_info().misses, compiled) == (loaded, [])
+    assert (loads(), compiled) == (loaded, [])
 
 
 @pytest.mark.gpu
