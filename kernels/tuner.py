@@ -1,4 +1,4 @@
-"""Times the plans that may suit a layer, on generated weights to find the fastest at each batch size."""
+"""Times the plans that may suit a layer, on generated weights, to find the fastest at each batch size."""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -115,3 +115,4 @@ def tune(layer: Layer, top_k: int = 1) -> Iterator[Entry]:
     for tokens in TOKENS:
         time = functools.partial(_milliseconds, _calls(copies, tokens, top_k))
         yield Entry(tokens * top_k, _fastest(tokens * top_k, layer, time).tiles)
+    torch.cuda.empty_cache()  # each graph leaves a pool of memory that no other can use
