@@ -68,7 +68,7 @@ class _Edge:
     """Where a norm's output goes. A plain object, so that the consumer does not become the norm's child."""
 
     def __init__(self, consumers: Sequence[nn.Module], only_reader: bool) -> None:
-        self.consumer = consumers[0]
+        self.consumer, *self.others = consumers
         self.bypasses: list[Bypass | _LinearBypass] = []
         if isinstance(self.consumer, MoERunner):
             self.bypasses = [Bypass(self.consumer)]
@@ -122,6 +122,15 @@ def _quantize_alike(norm: nn.Module, first: Any, other: Any) -> bool:
         if mine is not theirs and (mine is None or theirs is None or not mine.equal(theirs)):
             return False
     return True
+
+
+def unlike_consumers(model: nn.Module) -> str | None:
+    """A norm that quantizes once for several layers, which new weights have given different scales."""
+    for name, norm in model.named_modules():
+        edge = getattr(norm, "w4a8_edge", None)
+        if edge and not all(_quantize_alike(norm, edge.consumer, other) for other in edge.others):
+            return name
+    return None
 
 
 def count_norms(model: nn.Module) -> tuple[int, int]:

@@ -179,6 +179,11 @@ def test_float_experts_with_biases_are_rounded_as_they_load(activation):
     assert error(layer.summed_over_ranks(2), layer.expected(activate)) < 0.04
 
 
+def test_experts_without_a_gate_take_no_room_for_one():
+    layer = Experts("awq", 128, activation="relu2_no_mul").layer()
+    assert layer.w13_qweight.numel() == layer.w2_qweight.numel() == EXPERTS * 128 * HIDDEN // 2
+
+
 def test_the_router_weight_may_go_on_the_input():
     layer = Experts("gptq", 64, apply_router_weight_on_input=True, has_bias=True)
     assert error(layer.summed_over_ranks(), layer.expected()) < 0.03

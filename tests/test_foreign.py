@@ -1,7 +1,6 @@
 """Layers in schemes that are not ours keep vLLM's own methods, and are hoisted where their key allows."""
 
 import json
-from dataclasses import replace
 
 import pytest
 import torch
@@ -16,7 +15,6 @@ from tests.support.plugin import (
     counted_quantizations,
     distance,
     layer_context,
-    load_model,
     model_of,
     w4a8_engine,
 )
@@ -143,28 +141,6 @@ def test_w4afp8_with_block_fp8_attention(tmp_path):
     logprobs, _, summary = run(model)
     assert summary.layers["attention"] == {"block FP8 x FP8 on vLLM's fp8": 4}
     assert distance(logprobs, reference_logprobs(load_reference(twin), TOKENS)) < 0.1
-
-
-@pytest.mark.cpu_mode
-def test_a_bf16_draft_layer_that_the_config_forgot_stays_unquantized(tmp_path):
-    """GLM-4-MoE's draft model is the layer after the last. CPU mode can load it, but not speculate."""
-    form = replace(FORMATS["awq"], targets=r"layers\.[01]\..*_proj$")
-    experts = dict(n_routed_experts=4, num_experts_per_tok=2, moe_intermediate_size=128, head_dim=64)
-    source = write_model(
-        tmp_path / "float", "glm4_moe", num_hidden_layers=3, first_k_dense_replace=1, **experts
-    )
-    model, _ = form.write(source, tmp_path)
-    tensors, last = read_tensors(model), "model.layers.2"
-    extra = {"enorm": (256,), "hnorm": (256,), "eh_proj": (256, 512), "shared_head.norm": (256,)}
-    extra |= {"shared_head.head": (512, 256), "embed_tokens": (512, 256)}
-    tensors |= {f"{last}.{name}.weight": torch.ones(shape) for name, shape in extra.items()}
-    fields = json.loads((model / "config.json").read_text()) | dict(
-        num_hidden_layers=2, num_nextn_predict_layers=1
-    )
-    write_checkpoint(model, fields, tensors)
-    assert "unquantized" not in report(load_model(model)).layers["routed experts"]
-    draft = load_model(model, hf_overrides={"architectures": ["Glm4MoeMTPModel"]})
-    assert {runs for kind in report(draft).layers.values() for runs in kind} == {"unquantized"}
 
 
 @pytest.mark.cpu_mode

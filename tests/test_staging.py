@@ -5,6 +5,7 @@ from itertools import accumulate
 
 import pytest
 import torch
+from safetensors.torch import save_file
 
 from tests.support.compressed import (
     INT8_STATIC,
@@ -31,16 +32,24 @@ def checkpoints(tmp_path_factory):
 
 
 @pytest.mark.cpu_mode
-@pytest.mark.parametrize("architecture", ["qwen3_moe", "qwen3"])
-def test_peak_memory_is_within_two_float_layers_of_the_final_size(tmp_path, architecture):
+@pytest.mark.parametrize(
+    ("architecture", "spread"), [("qwen3_moe", False), ("qwen3", False), ("qwen3", True)]
+)
+def test_peak_memory_is_within_two_float_layers_of_the_final_size(tmp_path, architecture, spread):
     model = write_model(tmp_path, architecture, num_hidden_layers=8, intermediate_size=1024)
     layer = sum(tensor.nbytes for key, tensor in read_tensors(model).items() if ".layers.0." in key)
+    if spread:  # no gate/up matrix is whole before the last file
+        tensors = {key: tensor.clone() for key, tensor in read_tensors(model).items()}
+        save_file(
+            {key: tensors.pop(key) for key in list(tensors) if "up_proj" in key}, model / "z.safetensors"
+        )
+        save_file(tensors, model / "model.safetensors")
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as run:
         loaded = load_model(model, dtype="bfloat16")
     events = [event for event in run.profiler.kineto_results.events() if event.name() == "[memory]"]
     changes = [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
-    mapped_file = (model / "model.safetensors").stat().st_size
-    peak = max(accumulate(change for change in changes if abs(change) != mapped_file))
+    mapped_files = {file.stat().st_size for file in model.glob("*.safetensors")}
+    peak = max(accumulate(change for change in changes if abs(change) not in mapped_files))
     summary = report(loaded)
     assert summary.bytes_held <= peak <= summary.bytes_held + 2 * layer < summary.bytes_unquantized
 

@@ -46,6 +46,7 @@ def test_options_version_and_load_time_choices_are_in_the_compile_key(tmp_path):
     assert f"'version': '{__version__}'" in key
     assert compile_key(model) == key
     assert compile_key(model, {"hoist": False}) != key
+    assert compile_key(model, {"activations": "fp8"}) != key
 
     # The same path and config, but scales too uneven to fold.
     name = "model.layers.0.mlp.down_proj.weight_scale"

@@ -10,6 +10,7 @@ import vllm_w4a8
 _MOE = "vllm.model_executor.layers.fused_moe"
 _RUNNER, _EXPERTS = f"{_MOE}.runner.moe_runner", f"{_MOE}.modular_kernel:FusedMoEExpertsModular"
 _LAYERS = "vllm.model_executor.layers"
+_RELOAD = "vllm.model_executor.model_loader.reload"
 _OP_INPUTS = "hidden_states, router_logits, shared_experts_input, input_ids"
 
 # Each function, with the parameters that we pass. None: we only override it.
@@ -19,6 +20,7 @@ FUNCTIONS = {
     f"{_RUNNER}:_moe_forward": f"{_OP_INPUTS}, layer_name, hidden_dim_unpadded",
     f"{_RUNNER}:MoERunner._forward_impl": f"self, {_OP_INPUTS}",
     f"{_MOE}:RoutedExperts._expert_routing_tables": "self",
+    f"{_RELOAD}.layerwise:_place_kernel_tensors": "layer, info",
     f"{_EXPERTS}._supports_current_device": None,
     f"{_EXPERTS}._supports_no_act_and_mul": None,
     f"{_EXPERTS}._supports_quant_scheme": None,
@@ -27,6 +29,7 @@ FUNCTIONS = {
 }
 # Each attribute that we set, with the function that reads it.
 ATTRIBUTES = {
+    "_ckpt_param_names": f"{_RELOAD}.direct:reloads_directly",
     "ark_linear": "vllm.lora.layers.utils:_get_lora_device",
     "_replace_quant_method": f"{_RUNNER}:MoERunner._replace_quant_method",
     "_forward_entry": f"{_RUNNER}:MoERunner.forward",

@@ -15,6 +15,9 @@ from .options import NAME
 class W4A8Config(QuantizationConfig):
     def __init__(self, quantization_config: dict[str, Any] | None = None) -> None:
         """vLLM passes nothing for a checkpoint that is not quantized."""
+        from .refusals import check_vllm_version
+
+        check_vllm_version()
         super().__init__()
         self.declared = quantization_config
         self._open({})
@@ -66,7 +69,7 @@ class W4A8Config(QuantizationConfig):
     def get_quant_method(self, layer: nn.Module, prefix: str) -> QuantizeMethodBase | None:
         from . import selection, startup
 
-        startup.watch_for_models()
+        startup.watch_for_model(layer, self)
         return selection.method_for(layer, prefix, self.checkpoint, self.packed_modules_mapping)
 
     def get_checkpoint_weight_mapper(self) -> Any:  # type: ignore[override]

@@ -22,7 +22,7 @@ from .kernels import ops, reference
 from .kernels.variants import InputMap
 from .method import W4A8Method
 from .options import NAME
-from .staging import Columns, Staging, kernel_weight, set_parameter
+from .staging import Columns, Staging, check_staged, kernel_weight, set_parameter
 from .vllm_internals import cutlass_scaled_mm, forbid_weight_shortcut, make_adaptable, set_input_quant_key
 
 _PREFIX = "weight_"
@@ -48,10 +48,10 @@ class W4A8LinearMethod(W4A8Method, LinearMethodBase):
         if len(names) != len(self.stored_rows):  # fused on disk too
             names = (self.site.name,) * len(self.stored_rows)
         parts = dict(zip(self.stored_rows, names, strict=True))
-        self.staging = Staging(self.site.name, "", self.scheme, columns, parts, self.strict)
+        self.stagings[""] = staging = Staging(self.site.name, "", self.scheme, columns, parts, self.strict)
         loader = MethodType(_load, layer)
         part_rows = output_partition_sizes if len(parts) > 1 else [sum(output_partition_sizes)]
-        self.staging.create(layer, [], part_rows, params_dtype, loader)
+        staging.create(layer, [], part_rows, params_dtype, loader)
         # Given a key, vLLM feeds a down projection from CUDA kernels of its own.
         if not (self.reference and isinstance(layer, RowParallelLinear)):
             set_input_quant_key(layer, self.key)
@@ -59,17 +59,15 @@ class W4A8LinearMethod(W4A8Method, LinearMethodBase):
         if self.uses_meta_device:
             initialize_online_processing(layer)
 
-    def process_weights_after_loading(self, layer: nn.Module) -> None:
-        if hasattr(layer, "weight_values"):  # vLLM calls this twice for a layer that is quantized on load
-            return
-        loaded = self.staging.take(layer)
+    def build(self, layer: nn.Module) -> None:
+        loaded = self.stagings[""].take(layer)
         if isinstance(loaded.weight, Int8Weight):
             set_parameter(layer, "weight_values", loaded.weight.values)
             set_parameter(layer, "weight_channel_scales", loaded.weight.scales)
             self.scaled_mm = _SCALED_MM[self.backends()[0]]
         else:
             self.prepare(layer, _PREFIX, loaded.weight)
-        self.keep_inputs(layer, loaded.inputs)
+        self.keep_inputs(layer, loaded.inputs.shared())
         forbid_weight_shortcut(layer)
         if loaded.input_scales is not None:  # fused parts share one input; the widest range clips none
             set_parameter(layer, "input_scale", loaded.input_scales.amax().reshape(1))
@@ -117,12 +115,14 @@ def _stored_rows(layer: nn.Module, name: str, output_size: int) -> dict[Any, int
 def _load(layer: Any, param: Any, loaded_weight: Tensor, loaded_shard_id: Any = None) -> None:
     """The weight loader. We decode and cut the columns; vLLM cuts and stacks the rows."""
     method, stored = layer.quant_method, param.stored
+    check_staged(param, method.site.name)
     every_part = list(method.stored_rows)
     if loaded_shard_id is None:
         parts = every_part
     else:
         parts = list(loaded_shard_id) if isinstance(loaded_shard_id, tuple) else [loaded_shard_id]
-    tensor = method.staging.receive(stored, loaded_weight, sum(method.stored_rows[p] for p in parts), parts)
+    rows = sum(method.stored_rows[part] for part in parts)
+    tensor = method.stagings[""].receive(stored, loaded_weight, rows, parts)
     if stored.kept and not stored.has_rows:
         for part in parts:
             param.data[every_part.index(part)].copy_(tensor)

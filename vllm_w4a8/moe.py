@@ -31,7 +31,7 @@ from .method import W4A8Method, logger
 from .modular import W4A8Experts
 from .moe_features import activation_of, interleaves, need_for_router, unsupported_feature
 from .options import NAME
-from .staging import Columns, Staging, kernel_weight, set_optional, set_parameter
+from .staging import Columns, Staging, check_staged, kernel_weight, set_optional, set_parameter
 from .vllm_internals import expert_routing_tables, make_adaptable, set_input_quant_key
 
 _GATE_UP, _DOWN = "w13_", "w2_"
@@ -46,20 +46,28 @@ _LOST_HAND_OVER = (
 
 
 class W4A8MoEMethod(W4A8Method, FusedMoEMethodBase):
-    def __init__(self, layer: RoutedExperts, site: Site, scheme: Scheme, kernels: str, strict: bool) -> None:
+    def __init__(
+        self,
+        layer: RoutedExperts,
+        site: Site,
+        scheme: Scheme,
+        kernels: str,
+        strict: bool,
+        exact: bool = False,
+    ) -> None:
         if feature := unsupported_feature(layer):
             raise ValueError(f"{NAME} does not support {feature} ({site.name})")
         FusedMoEMethodBase.__init__(self, layer.moe_config)
         if layer.apply_router_weight_on_input:  # static scales fit the weighted input, which we never make
             scheme = scheme.per_token()
-        W4A8Method.__init__(self, site, scheme, kernels, strict)
+        W4A8Method.__init__(self, site, scheme, kernels, strict, exact)
         self.activation = activation_of(layer)
         # Plain gated SiLU happens in the gate/up product. Anything else takes a kernel of its own.
         self.plain = self.activation == Activation() and not (
             self.moe.has_bias or layer.apply_router_weight_on_input or self.moe.is_lora_enabled
         )
         self.lora: MoELoRAContext | None = None  # vLLM's adapters, once it has wrapped the layer
-        self.widest_input_scale = 0.0  # of the gates and ups of other ranks' experts
+        self.balanced = self.moe.moe_parallel_config.enable_eplb  # vLLM moves experts between ranks
         self.need_for_router = need_for_router(layer, get_current_vllm_config())
         self.expects_hand_over = False  # a hoisted norm feeds this layer
         # Counted as Python runs, so a CUDA graph counts when it is captured and not when it is replayed.
@@ -83,13 +91,15 @@ class W4A8MoEMethod(W4A8Method, FusedMoEMethodBase):
             _GATE_UP: Columns(0, hidden_size, hidden_size),
             _DOWN: Columns(self.moe.tp_rank * width, width, self.moe.intermediate_size),
         }
-        self.stagings = {}
         for prefix, scheme in (_GATE_UP, self.scheme), (_DOWN, self.scheme.down or self.scheme):
             if self.moe.has_bias:
                 scheme = replace(scheme, tensors=(*scheme.tensors, _BIAS))
             parts = _local_parts(layer, prefix)
             staging = Staging(self.site.name, prefix, scheme, columns[prefix], parts, self.strict)
-            staging.create(layer, [num_experts], part_rows[prefix], params_dtype, MethodType(_load, layer))
+            # Every rank must quantize a token alike, so each keeps the input scales of all gates and ups.
+            scaled = [layer.global_num_experts] if prefix == _GATE_UP else []
+            loader = MethodType(_load, layer)
+            staging.create(layer, [num_experts], part_rows[prefix], params_dtype, loader, scaled)
             self.stagings[prefix] = staging
         set_input_quant_key(layer, self.key)
         if self.moe.is_lora_enabled:
@@ -97,10 +107,15 @@ class W4A8MoEMethod(W4A8Method, FusedMoEMethodBase):
         if self.uses_meta_device:
             initialize_online_processing(layer)
 
-    def process_weights_after_loading(self, layer: Any) -> None:
-        if hasattr(layer, "w13_values"):  # vLLM calls this twice for a layer that is quantized on load
-            return
+    @property
+    def supports_eplb(self) -> bool:
+        """Every parameter has a row for each expert, but for `w13_input_scale`, which vLLM leaves alone."""
+        return True
+
+    def build(self, layer: Any) -> None:
         self._prepare_matrices(layer)
+        if self.layout:  # a reload keeps the first load's dispatch
+            return
         self.moe_quant_config = config = self.get_fused_moe_quant_config(layer)
         gate_up, _ = self.weights(layer)
         if not self.need_for_router and not ops.fuses_top_k(gate_up, layer.global_num_experts, layer.top_k):
@@ -134,7 +149,8 @@ class W4A8MoEMethod(W4A8Method, FusedMoEMethodBase):
             weight.scales[:, weight.rows // 2 :] *= factors[..., None]
         self.prepare(layer, _GATE_UP, weight, gated=self.plain)
         self.formats[_DOWN] = self.formats.pop(_DOWN)  # listed in the order in which they run
-        self.keep_inputs(layer, gate_up.inputs)
+        # Experts that share a pre-quant scale now may be joined by one that does not.
+        self.keep_inputs(layer, gate_up.inputs if self.balanced else gate_up.inputs.shared())
         if not self.plain:
             set_optional(layer, "gate_up_bias", bias)
             set_optional(layer, "down_bias", down_bias if self.moe.tp_rank == 0 else None)  # ranks are summed
@@ -142,8 +158,7 @@ class W4A8MoEMethod(W4A8Method, FusedMoEMethodBase):
             set_optional(layer, "adapter_order", order if self.moe.is_lora_enabled else None)
         if gate_up.input_scales is not None and down_scales is not None:
             # A token is quantized once for all its experts; the widest range clips for none of them.
-            widest = gate_up.input_scales.amax().clamp(min=self.widest_input_scale)
-            set_parameter(layer, "w13_input_scale", widest.reshape(1))
+            set_parameter(layer, "w13_input_scale", gate_up.input_scales.amax().reshape(1))
             set_parameter(layer, "w2_expert_input_scales", down_scales.flatten())
 
     def get_fused_moe_quant_config(self, layer: RoutedExperts) -> FusedMoEQuantConfig:
@@ -246,8 +261,9 @@ class W4A8MoEMethod(W4A8Method, FusedMoEMethodBase):
 def _local_parts(layer: RoutedExperts, prefix: str) -> dict[tuple[int, str], str]:
     """The checkpoint's projections that go into one matrix on this rank, by expert and shard id."""
     leaves = {"w1": layer.ckpt_gate_proj_name, "w3": layer.ckpt_up_proj_name, "w2": layer.ckpt_down_proj_name}
+    logical = layer.moe_config.num_logical_experts  # redundant experts start as copies of the first ones
     return {
-        (expert, shard): f"{layer.layer_name}.{expert}.{leaves[shard]}"
+        (expert, shard): f"{layer.layer_name}.{expert % logical}.{leaves[shard]}"
         for expert in range(layer.global_num_experts)
         if layer.expert_map_manager.is_local_expert(expert)
         for shard, (matrix, _) in _SHARDS.items()
@@ -269,15 +285,18 @@ def _load(
     prefix, place = _SHARDS[shard_id]
     staging, rows = method.stagings[prefix], moe.intermediate_size if prefix == _GATE_UP else moe.hidden_dim
     local = layer.expert_map_manager.map_global_to_local(expert_id)
+    on_every_rank = stored.role is Role.INPUT_SCALE and stored.kept and prefix == _GATE_UP
+    if local != -1 or on_every_rank:
+        check_staged(param, method.site.name)
     if local == -1:
-        if stored.role is Role.INPUT_SCALE and prefix == _GATE_UP:  # every rank must quantize a token alike
+        if on_every_rank:
             scale = staging.read(stored, loaded_weight, rows, f"{layer.layer_name}.{expert_id}.{shard_id}")
-            method.widest_input_scale = max(method.widest_input_scale, scale.item())
+            param.data[expert_id, place].copy_(scale)
         return False
     tensor = staging.receive(stored, loaded_weight, rows, [(expert_id, shard_id)])
     if not stored.kept:
         return True
-    target = param.data[local]
+    target = param.data[expert_id if on_every_rank else local]
     if not stored.has_rows:
         target = target[place]
     elif prefix == _GATE_UP and interleaves(layer):  # the two parts are halves of one interleaved matrix

@@ -16,6 +16,7 @@ _CHOICES: dict[str, tuple[object, ...]] = {
     "group_size": (32, 64, 128),
     "attention_bits": (4, 8, 16),
     "kernels": ("auto", "triton", "reference"),
+    "exact_scales": (True, False),
 }
 
 
@@ -28,6 +29,7 @@ class Options:
     group_size: int | None = None
     attention_bits: int | None = None
     kernels: str = "auto"
+    exact_scales: bool = False
 
     def __post_init__(self) -> None:
         for key, value in asdict(self).items():

@@ -3,9 +3,9 @@
 import copy
 from collections.abc import Mapping, Sequence
 
-import torch
 from torch import nn
-from vllm.config import CUDAGraphMode, VllmConfig, get_current_vllm_config
+from vllm import envs
+from vllm.config import VllmConfig, get_current_vllm_config
 from vllm.model_executor.layers.attention import Attention, MLAAttention
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
@@ -18,10 +18,12 @@ from .checkpoints.checkpoint import Checkpoint
 from .checkpoints.names import needs_floats
 from .checkpoints.scheme import Foreign, Kind, Scheme, Site
 from .checkpoints.unquantized import UnquantizedReader
+from .kernels.plans import forbid_split_k
 from .linear import W4A8LinearMethod
 from .method import logger
 from .moe import W4A8MoEMethod
 from .options import NAME, Options
+from .refusals import check_card, check_engine
 from .sites import checkpoint_parts, kind_of
 
 
@@ -44,13 +46,11 @@ def method_for(
         if checkpoint and fused and checkpoint.widened.intersection(checkpoint.modules_of(site)):
             logger.warning("%s: the parts of %s differ in their schemes, so it runs at 16 bits", NAME, name)
         return UnquantizedLinearMethod() if isinstance(layer, LinearBase) else None
-    kernels = "reference" if current_platform.is_cpu() else options.kernels
-    if not current_platform.is_cpu():
-        _check_gpu(config, scheme, kernels == "reference")
+    kernels = _kernels(config, scheme, options)
     strict = config.load_config.load_format != "dummy"
     if isinstance(layer, RoutedExperts):
-        return W4A8MoEMethod(layer, site, scheme, kernels, strict)
-    return W4A8LinearMethod(site, scheme, kernels, strict)
+        return W4A8MoEMethod(layer, site, scheme, kernels, strict, options.exact_scales)
+    return W4A8LinearMethod(site, scheme, kernels, strict, options.exact_scales)
 
 
 def stock_config(scheme: Foreign) -> QuantizationConfig:
@@ -75,10 +75,16 @@ def _method_for_other(layer: nn.Module, name: str, checkpoint: Checkpoint) -> Qu
     return None
 
 
-def _check_gpu(config: VllmConfig, scheme: Scheme, reference: bool) -> None:
-    if not current_platform.is_cuda():
+def _kernels(config: VllmConfig, scheme: Scheme, options: Options) -> str:
+    """The kernels to ask for, once it is clear that they can run here."""
+    if current_platform.is_cpu():
+        check_engine(config, reference=False)  # CPU mode's platform refuses what its references cannot do
+        return "reference"
+    capability = current_platform.is_cuda() and current_platform.get_device_capability()
+    if not capability:
         raise ValueError(f"{NAME} runs on NVIDIA GPUs, not on {current_platform.device_name}")
-    if reference and config.compilation_config.cudagraph_mode != CUDAGraphMode.NONE:
-        raise ValueError(f'{NAME}: "kernels": "reference" cannot run in CUDA graphs; add --enforce-eager')
-    if scheme.activation_dtype == torch.float8_e4m3fn and not current_platform.has_device_capability(89):
-        raise ValueError(f'{NAME}: FP8 activations need compute capability 8.9; set "activations": "int8"')
+    check_card(capability.to_int(), scheme.activation_dtype)
+    check_engine(config, options.kernels == "reference")
+    if envs.VLLM_BATCH_INVARIANT:
+        forbid_split_k()
+    return options.kernels

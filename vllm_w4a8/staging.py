@@ -22,8 +22,8 @@ from .kernels.weights import (
 )
 from .options import NAME
 
-# What `--load-format dummy` must fill in where random values would be invalid.
-_DUMMY_VALUES = {Role.ZEROS: SYMMETRIC_ZERO, Role.INPUT_SCALE: 0.05}
+# What `--load-format dummy` must fill in where random values would be invalid, or too uneven to fold.
+_DUMMY_VALUES = {Role.ZEROS: SYMMETRIC_ZERO, Role.SCALES: 0.002, Role.INPUT_SCALE: 0.05}
 
 
 @dataclass(frozen=True)
@@ -77,8 +77,12 @@ class Staging:
         part_rows: Sequence[int],
         dtype: torch.dtype,
         loader: Callable[..., Any],
+        scaled_experts: Sequence[int] = (),
     ) -> None:
-        """Register the parameters. `experts` is their count or empty, and the parts' rows add up to N."""
+        """Register the parameters. `experts` is their count or empty, and the parts' rows add up to N.
+
+        `scaled_experts` is the count of experts whose input scales are kept, if not only this rank's.
+        """
         self.part_rows = part_rows
         count, rows, parts = self.columns.count, (*experts, sum(part_rows)), (*experts, len(part_rows))
         layouts = {
@@ -88,13 +92,15 @@ class Staging:
             Role.ZEROS: ((*rows, len(self.groups)), torch.uint8),
             Role.GROUPS: ((*parts, count), torch.int32),
             Role.FACTORS: ((*parts, count), torch.float32),
-            Role.INPUT_SCALE: ((*parts, 1), torch.float32),
+            Role.INPUT_SCALE: ((*(scaled_experts or experts), len(part_rows), 1), torch.float32),
             Role.BIAS: (rows, dtype),
         }
         for stored in self.scheme.tensors:
             shape, kind = layouts[stored.role] if stored.kept else ((0,), torch.uint8)
             # vLLM gives a meta tensor its memory only when all its parts have arrived.
             data = torch.empty(shape, dtype=kind, device="meta" if stored.role is Role.FLOATS else None)
+            if stored.role is Role.INPUT_SCALE:  # only the rank that holds an expert insists on its scale
+                data.zero_()
             parameter = set_parameter(layer, self.prefix + stored.name, data)
             vars(parameter).update(weight_loader=loader, stored=stored, output_dim=len(experts))
             if stored.role in _DUMMY_VALUES:
@@ -182,10 +188,20 @@ class Staging:
             if (stored.required or (stored.kept and stored.name in present))
             and (stored.name, part) not in arrived
         ]
-        if missing and self.strict:
+        strict, self.strict = self.strict, True  # only the first load can be of dummy weights
+        if missing and strict:
             more = f" and {len(missing) - 4} more" if len(missing) > 4 else ""
             raise ValueError(f"{NAME}: the checkpoint lacks {', '.join(missing[:4])}{more}. {REMEDY}")
         return present
+
+
+def check_staged(param: Any, name: str) -> None:
+    """Once its matrix is whole, a staging parameter is only a name."""
+    if param.stored.kept and not param.numel():
+        raise ValueError(
+            f"{NAME}: {name} got a {param.stored.name} after it was packed. "
+            "Send new weights through vLLM's reload_weights or its weight update, and each tensor once."
+        )
 
 
 def set_parameter(layer: nn.Module, name: str, data: Tensor) -> nn.Parameter:

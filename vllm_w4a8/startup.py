@@ -6,29 +6,39 @@ instance the `process_weights_after_loading` hook, which vLLM's loaders call on 
 
 import functools
 import hashlib
-from collections.abc import Iterable, Iterator
 from dataclasses import asdict
 from typing import Any, cast
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.nn.modules.module import register_module_module_registration_hook
+from vllm.compilation import backends
 from vllm.config import CompilationMode, VllmConfig, get_current_vllm_config_or_none
 from vllm.distributed import is_local_first_rank
+from vllm.model_executor.layers.quantization.base_config import QuantizationConfig
+from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 from vllm.model_executor.model_loader import DefaultModelLoader, get_model_loader
 
 from . import __version__
-from .checkpoints import stream
+from .balancing import check_experts_can_move
 from .checkpoints.checkpoint import REMEDY
+from .checkpoints.stream import Stream, Tensors
 from .linear import W4A8LinearMethod
-from .method import W4A8Method, logger
+from .method import W4A8Method, logger, methods_of
 from .model_patches.hoist import hoist_norms
 from .options import NAME, Options
+from .reloading import Reloads
 from .report import report
 
 
+def watch_for_model(layer: nn.Module, quant_config: QuantizationConfig) -> None:
+    """Start up the model that this layer is being built for."""
+    vars(layer)["w4a8_config"] = quant_config
+    _install_hook()
+
+
 @functools.cache
-def watch_for_models() -> None:
+def _install_hook() -> None:
     register_module_module_registration_hook(_on_new_child)
 
 
@@ -47,50 +57,44 @@ def _on_new_child(parent: nn.Module, name: str, child: nn.Module | None) -> None
 
 
 class _Startup:
-    """Stands in for two methods of one model until it has loaded. A later reload finds the originals."""
+    """Stands in for two methods of one model until it has loaded. Then `Reloads` does."""
 
     def __init__(self, model: nn.Module, config: VllmConfig) -> None:
         self.model, self.config = model, config
-        self.loading: str | None = None
         vars(model).update(load_weights=self.load_weights, process_weights_after_loading=self.finish)
 
     def detach(self) -> None:
         for name in ("w4a8_startup", "load_weights", "process_weights_after_loading"):
             vars(self.model).pop(name, None)
 
-    def load_weights(self, weights: Iterable[tuple[str, Tensor]], *args: Any, **kwargs: Any) -> Any:
-        model_class: Any = type(self.model)
-        checkpoint = getattr(self.config.quant_config, "checkpoint", None)
-        weights = stream.checked(weights, quantized=checkpoint is not None)
-        if checkpoint is not None:
-            weights = stream.translated(
-                weights, checkpoint, cast(torch.dtype, self.config.model_config.dtype)
-            )
-        try:
-            loaded = model_class.load_weights(self.model, self._watched(weights), *args, **kwargs)
-        except (AssertionError, AttributeError, KeyError, RuntimeError) as error:
-            if self.loading is None or isinstance(error, torch.OutOfMemoryError):
-                raise
-            raise ValueError(f"{NAME}: the model cannot take {self.loading} ({error!r}). {REMEDY}") from error
+    @functools.cached_property
+    def stream(self) -> Stream | None:
+        """None for a draft model that is not under the flag: vLLM builds that with its target's config."""
+        for layer in self.model.modules():
+            if quant_config := vars(layer).get("w4a8_config"):
+                return Stream(quant_config.checkpoint, cast(torch.dtype, self.config.model_config.dtype))
+        return None
+
+    def load_weights(self, weights: Tensors, *args: Any, **kwargs: Any) -> Any:
+        if self.stream is None:
+            return cast(Any, type(self.model)).load_weights(self.model, weights, *args, **kwargs)
+        loaded = self.stream.load(self.model, weights, *args, **kwargs)
         if loaded is not None:
             _check_unquantized_tensors(self.model, set(loaded), self.config)
         return loaded
-
-    def _watched(self, weights: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
-        """vLLM's own loaders do not say which tensor it was that did not fit."""
-        for name, tensor in weights:
-            self.loading = f"{name}, {tensor.dtype} {list(tensor.shape)}"
-            yield name, tensor
-            self.loading = None
 
     def finish(self) -> None:
         self.detach()
         if own_hook := getattr(self.model, "process_weights_after_loading", None):
             own_hook()
+        if self.stream is None:
+            return
+        check_experts_can_move(self.model)
         options = Options.parse(self.config.additional_config)
         unhoisted = _reason_not_to_hoist(self.config, options)
         unhoisted = unhoisted or hoist_norms(self.model)
         _extend_compile_key(self.config, self.model, options)
+        Reloads(self.model, self.config.model_config, self.stream)
         if is_local_first_rank():
             logger.info("%s%s", report(self.model), f" ({unhoisted})" if unhoisted else "")
 
@@ -111,11 +115,13 @@ def _check_unquantized_tensors(model: nn.Module, loaded: set[str], config: VllmC
     loader = get_model_loader(config.load_config)
     if not isinstance(loader, DefaultModelLoader) or loader.enable_weights_track is not None:
         return
+    is_draft = config.speculative_config is not None and backends.model_tag != "backbone"
     for name, layer in model.named_modules():
         method = getattr(layer, "quant_method", None)
         if isinstance(method, W4A8LinearMethod) and layer.bias is not None and f"{name}.bias" not in loaded:
             raise ValueError(f"{NAME}: the checkpoint lacks {name}.bias. {REMEDY}")
-        if isinstance(method, W4A8Method):  # these check for themselves, part by part
+        # Ours check for themselves, part by part. A draft is lent its target's embedding and head later.
+        if isinstance(method, W4A8Method) or (is_draft and isinstance(layer, VocabParallelEmbedding)):
             loaded.update(f"{name}.{key}" for key, _ in layer.named_parameters())
             if hasattr(layer, "pop_missing_shards"):
                 layer.pop_missing_shards()
@@ -130,8 +136,7 @@ def _check_unquantized_tensors(model: nn.Module, loaded: set[str], config: VllmC
 
 def _extend_compile_key(config: VllmConfig, model: nn.Module, options: Options) -> None:
     """vLLM's cache key covers `additional_config`, but neither a plugin's version nor what it decides."""
-    methods = [getattr(layer, "quant_method", None) for layer in model.modules()]
-    layers = [(m.site.name, m.describe()) for m in methods if isinstance(m, W4A8Method)]
+    layers = [(method.site.name, method.describe()) for method in methods_of(model)]
     key = f"{NAME}.compile_key"
     assert isinstance(config.additional_config, dict)  # `Options.parse` has checked
     earlier = config.additional_config.get(key, {}).get("layers")  # a target model's, if this is its draft

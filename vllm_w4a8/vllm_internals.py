@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from vllm import _custom_ops
 from vllm.model_executor.layers.fused_moe.modular_kernel import FusedMoEExpertsModular
 from vllm.model_executor.layers.fused_moe.runner import moe_runner
+from vllm.model_executor.model_loader.reload import layerwise
 
 cutlass_scaled_mm = _custom_ops.cutlass_scaled_mm
 
@@ -71,3 +72,19 @@ def forbid_weight_shortcut(linear: nn.Module) -> None:
     """DeepSeek's fused projection bypasses its method on Hopper if it saw a bfloat16 `weight` being made."""
     if hasattr(linear, "_use_min_latency_gemm"):
         vars(linear)["_use_min_latency_gemm"] = False
+
+
+def reload_layerwise(model: nn.Module) -> None:
+    """With weight transfer on, vLLM would write a checkpoint's tensors straight over our packed ones."""
+    if hasattr(model, "_ckpt_param_names"):
+        del model._ckpt_param_names
+
+
+def abandon_reload(model: nn.Module) -> None:
+    """Give every layer that is being reloaded its tensors back, and drop what has come for it."""
+    for layer in model.modules():
+        info = layerwise.get_layerwise_info(layer)
+        if info.kernel_tensors is not None:
+            layerwise._place_kernel_tensors(layer, info)
+            info.reset()
+    layerwise.LOADING_LAYERS.clear()

@@ -1,5 +1,7 @@
 """The hoist in models with shared experts, latent attention or a norm class of their own."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from vllm import ModelRegistry
@@ -135,13 +137,24 @@ def test_the_norms_of_qwen3_5s_cuda_code_hand_over(tmp_path):
     assert (report(model).moe_calls, report(model).moe_hand_overs) == (2, 1)
 
 
+def gap_from_floats(logprobs, twin):
+    gap = distance(logprobs, reference_logprobs(load_reference(twin), TOKENS))
+    print(f"from float32: {gap:.4f}")
+    return gap
+
+
 @pytest.mark.gpu
 def test_qwen3_5_on_cuda(tmp_path):
-    """Its own norm class, and linear attention."""
-    source = write(tmp_path / "float", "qwen3_5_moe_text", layer_types=["linear_attention", "full_attention"])
-    hoisted, _, summary = run(source, dtype="bfloat16")
-    assert summary.norms_hoisted == 3 and summary.moe_hand_overs == summary.moe_calls > 0
-    assert distance(hoisted, run(source, {"hoist": False}, dtype="bfloat16")[0]) < 0.05
+    """Its own norm class, and linear attention, whose large projections are INT4 too."""
+    sizes = dict(linear_num_key_heads=2, linear_num_value_heads=4)
+    layers = ["linear_attention", "full_attention"]
+    source = write(tmp_path / "float", "qwen3_5_moe_text", layer_types=layers, **sizes)
+    model, twin = replace(FORMATS["awq"], targets=r"(_proj|_qkv|_z)$").write(source, tmp_path)
+    without_flashinfer = {"gdn_prefill_backend": "triton"}
+    logprobs, counts, summary = run(model, dtype="bfloat16", additional_config=without_flashinfer)
+    assert gap_from_floats(logprobs, twin) < 0.05
+    assert (summary.norms_hoisted, counts["fused"], counts["separate"]) == (4, 4, 4)
+    assert summary.moe_hand_overs == summary.moe_calls > 0
 
 
 @pytest.mark.gpu
@@ -151,5 +164,5 @@ def test_deepseeks_latent_attention_on_cuda(tmp_path, monkeypatch):
     source = write(tmp_path / "float", "deepseek_v3", num_attention_heads=16, num_key_value_heads=16, **sizes)
     model, twin = FORMATS["awq"].write(source, tmp_path)
     logprobs, counts, summary = run(model, dtype="bfloat16")
+    assert gap_from_floats(logprobs, twin) < 0.05
     assert (summary.norms_hoisted, counts["separate"]) == (4, SEPARATE["deepseek_v3"])
-    assert distance(logprobs, reference_logprobs(load_reference(twin), TOKENS)) < 0.05

@@ -58,3 +58,17 @@ def generate(llm, prompts, max_tokens=8, **sampling) -> list[list[int]]:
     params = SamplingParams(max_tokens=max_tokens, **(dict(temperature=0, ignore_eos=True) | sampling))
     outputs = llm.generate([{"prompt_token_ids": tokens} for tokens in prompts], params, use_tqdm=False)
     return [list(output.outputs[0].token_ids) for output in outputs]
+
+
+def decoded_logprobs(llm, prompts, new_tokens=4) -> list[torch.Tensor]:
+    """`batch_prompt_logprobs`, followed by the rows of a greedy continuation, which take the decode path."""
+    params = SamplingParams(
+        max_tokens=new_tokens,
+        temperature=0,
+        ignore_eos=True,
+        prompt_logprobs=-1,
+        logprobs=-1,
+        detokenize=False,
+    )
+    outputs = llm.generate([{"prompt_token_ids": tokens} for tokens in prompts], params, use_tqdm=False)
+    return [logprob_table([*output.prompt_logprobs[1:], *output.outputs[0].logprobs]) for output in outputs]

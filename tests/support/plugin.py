@@ -3,8 +3,10 @@
 import gc
 import io
 import logging
+import multiprocessing
 import tempfile
 from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
 
 import torch
@@ -25,7 +27,8 @@ def w4a8_engine(model, options=None, **arguments):
     """Float32 by default, which keeps the engine's own rounding out of comparisons."""
     gc.freeze()  # vLLM collects garbage many times as it starts, and each pass over its imports is slow
     arguments = dict(dtype="float32") | arguments
-    return engine(model, quantization="w4a8_moe", additional_config={"w4a8_moe": options or {}}, **arguments)
+    additional = arguments.pop("additional_config", {}) | {"w4a8_moe": options or {}}
+    return engine(model, quantization="w4a8_moe", additional_config=additional, **arguments)
 
 
 def engine_config(model, options=None, **arguments):
@@ -47,6 +50,12 @@ def layer_context(model, options=None, **arguments):
         finally:
             destroy_model_parallel()
             destroy_distributed_environment()
+
+
+def in_new_processes(function, argument_lists):
+    """Futures of `function(*arguments)`, run side by side. They end before this returns."""
+    with ProcessPoolExecutor(len(argument_lists), multiprocessing.get_context("spawn")) as pool:
+        return [pool.submit(function, *arguments) for arguments in argument_lists]
 
 
 def load_model(model, options=None, **arguments):

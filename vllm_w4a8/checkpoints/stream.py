@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,7 +19,49 @@ _ROWS_AT_ONCE = 4096
 _CHECKED = {"weight", "bias", "e_score_correction_bias", "weight_scale", "weight_scale_inv", "input_scale"}
 
 
-def checked(tensors: Tensors, quantized: bool) -> Iterator[tuple[str, Tensor]]:
+class Stream:
+    """All that one model loads. A weight update comes in many calls, which may part a module's tensors."""
+
+    def __init__(self, checkpoint: Checkpoint | None, dtype: torch.dtype) -> None:
+        self.checkpoint, self.dtype = checkpoint, dtype
+        self.waiting: dict[str, dict[str, Tensor]] = defaultdict(dict)  # of modules that vLLM gets as floats
+        self.loading: str | None = None
+        self.expert_infix = ""  # what the model expects between an expert's projection and its tensor
+
+    def load(self, model: Any, tensors: Tensors, *args: Any, **kwargs: Any) -> Any:
+        """Run the `load_weights` of the model's class."""
+        self.loading = None
+        tensors = _checked(tensors, quantized=self.checkpoint is not None)
+        if self.checkpoint is not None:
+            tensors = _translated(tensors, self.checkpoint, self.dtype, self.waiting)
+        if self.expert_infix:
+            tensors = ((_with_infix(name, self.expert_infix), tensor) for name, tensor in tensors)
+        try:
+            return type(model).load_weights(model, self._watched(tensors), *args, **kwargs)
+        except (AssertionError, AttributeError, KeyError, RuntimeError) as error:
+            if self.loading is None or isinstance(error, torch.OutOfMemoryError):
+                raise
+            raise ValueError(f"{NAME}: the model cannot take {self.loading} ({error!r}). {REMEDY}") from error
+
+    def _watched(self, tensors: Tensors) -> Iterator[tuple[str, Tensor]]:
+        """vLLM's own loaders do not say which tensor it was that did not fit."""
+        for name, tensor in tensors:
+            self.loading = f"{name}, {tensor.dtype} {list(tensor.shape)}"
+            yield name, tensor
+            self.loading = None
+
+    def check_nothing_waits(self) -> None:
+        for module, tensors in self.waiting.items():
+            raise ValueError(f"{NAME}: of {module} there came only {', '.join(tensors)}. {REMEDY}")
+
+
+def _with_infix(name: str, infix: str) -> str:
+    module, _, leaf = name.rpartition(".")
+    expert = EXPERT.fullmatch(module)
+    return f"{module}.{infix}{leaf}" if expert and expert["number"] else name
+
+
+def _checked(tensors: Tensors, quantized: bool) -> Iterator[tuple[str, Tensor]]:
     """Stop at NaN or infinity. Float experts are most of a model, so a rank checks only those it rounds."""
     for name, tensor in tensors:
         module, leaf = split_name(name)
@@ -30,9 +73,10 @@ def checked(tensors: Tensors, quantized: bool) -> Iterator[tuple[str, Tensor]]:
         yield name, tensor
 
 
-def translated(tensors: Tensors, checkpoint: Checkpoint, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
+def _translated(
+    tensors: Tensors, checkpoint: Checkpoint, dtype: torch.dtype, waiting: dict[str, dict[str, Tensor]]
+) -> Iterator[tuple[str, Tensor]]:
     """Give vLLM the experts one by one, and floats of `dtype` for the modules that it needs so."""
-    waiting: dict[str, dict[str, Tensor]] = defaultdict(dict)
     for name, module, leaf, tensor in _rearranged(tensors, checkpoint):
         if leaf == "bias" and module in checkpoint.biasless:  # GPTQ's tools add biases of zero
             if tensor.any():

@@ -3,6 +3,7 @@
 import os
 from typing import TYPE_CHECKING, Any
 
+from vllm import envs
 from vllm.platforms.cpu import CpuPlatform
 from vllm.platforms.interface import CpuArchEnum
 
@@ -64,6 +65,8 @@ class TorchCpuPlatform(CpuPlatform):
             )
         if vllm_config.cache_config.cache_dtype != "auto":
             raise unsupported(f"--kv-cache-dtype {vllm_config.cache_config.cache_dtype}")
+        if envs.VLLM_BATCH_INVARIANT:
+            raise unsupported("VLLM_BATCH_INVARIANT")
         if (model := vllm_config.model_config) is not None:
             _check_model(model)
             if model.original_max_model_len is None:

@@ -1,0 +1,75 @@
+"""What does not work stops start-up, by name."""
+
+import re
+
+import pytest
+import torch
+import vllm
+
+from tests.support.models import write_model
+from tests.support.plugin import engine_config, load_model
+from vllm_w4a8 import refusals
+
+pytestmark = pytest.mark.cpu_mode
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return write_model(tmp_path_factory.mktemp("float"), "qwen3_moe", num_hidden_layers=1)
+
+
+def test_an_untested_vllm_needs_the_users_word(model, monkeypatch):
+    monkeypatch.setattr(refusals, "TESTED_VLLM", "0.3")
+    message = rf"tested with vLLM 0\.3, not {re.escape(vllm.__version__)}.* W4A8_ALLOW_UNTESTED_VLLM=1"
+    with pytest.raises(ValueError, match=message):
+        engine_config(model)
+    assert engine_config(model, quantization=None).quant_config is None
+    monkeypatch.setenv("W4A8_ALLOW_UNTESTED_VLLM", "1")
+    assert engine_config(model).quant_config.get_name() == "w4a8_moe"
+
+
+def test_fp8_needs_a_card_that_has_it():
+    with pytest.raises(ValueError, match=r'this GPU has 8\.6; set "activations": "int8"'):
+        refusals.check_card(86, torch.float8_e4m3fn)
+    refusals.check_card(89, torch.float8_e4m3fn)
+    refusals.check_card(80, torch.int8)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "environment", "feature"),
+    [
+        (dict(cpu_offload_gb=1), {}, "--cpu-offload-gb"),
+        (dict(offload_group_size=2), {}, "--offload-group-size"),
+        (dict(load_format="sharded_state"), {}, "--load-format sharded_state"),
+        (
+            dict(weight_transfer_config={"backend": "sparse_nccl"}),
+            {},
+            "the weight transfer back end 'sparse_nccl'",
+        ),
+        ({}, {"VLLM_RELOAD_MODE": "direct"}, "VLLM_RELOAD_MODE=direct"),
+        ({}, {"VLLM_BATCH_INVARIANT": "1"}, "VLLM_BATCH_INVARIANT"),  # in CPU mode
+    ],
+)
+def test_a_feature_that_does_not_work_is_named(model, monkeypatch, arguments, environment, feature):
+    for name, value in environment.items():
+        monkeypatch.setenv(name, value)
+    with pytest.raises((ValueError, NotImplementedError), match=re.escape(f"does not support {feature}")):
+        load_model(model, **arguments)
+
+
+@pytest.mark.parametrize(
+    ("flag", "reference", "feature"),
+    [
+        ("enable_elastic_ep", False, "--enable-elastic-ep"),
+        ("enable_eplb", False, "VLLM_BATCH_INVARIANT with --enable-eplb"),
+        (None, True, 'VLLM_BATCH_INVARIANT with "kernels": "reference"'),
+    ],
+)
+def test_a_combination_on_gpus_is_named(model, monkeypatch, flag, reference, feature):
+    """Without a GPU, vLLM would not make these configs itself."""
+    config = engine_config(model)
+    monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
+    if flag:
+        setattr(config.parallel_config, flag, True)
+    with pytest.raises(ValueError, match=re.escape(f"does not support {feature}")):
+        refusals.check_engine(config, reference)

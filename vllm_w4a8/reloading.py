@@ -1,0 +1,118 @@
+"""New weights for a model that is being served: `reload_weights`, and the weight updates of RL training.
+
+vLLM builds each layer again and copies the result into the tensors that compiled code and CUDA graphs read.
+A layer checks for itself that the result fits them (`method.py`). This module has what needs the whole model.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+from vllm.config import ModelConfig
+from vllm.model_executor.layers.fused_moe import MoERunner, RoutedExperts
+from vllm.model_executor.model_loader.reload import weight_update_active
+from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
+
+from .checkpoints.checkpoint import Checkpoint
+from .checkpoints.headers import read_headers
+from .checkpoints.stream import Stream, Tensors
+from .method import RESTART, logger, methods_of
+from .model_patches.hoist import unlike_consumers
+from .options import NAME
+from .vllm_internals import abandon_reload, reload_layerwise
+
+
+class Reloads:
+    """Stands in for two methods of one model, from the end of its first load."""
+
+    def __init__(self, model: nn.Module, model_config: ModelConfig, stream: Stream) -> None:
+        self.model, self.model_config, self.stream = model, model_config, stream
+        self.source = model_config.model
+        self.methods = methods_of(model)
+        self.streamed = False  # tensors have come since the last reload ended
+        for method in self.methods:
+            method.reload_guard = self.guard
+        if self.methods:
+            reload_layerwise(model)
+        vars(model).update(load_weights=self.load_weights, process_weights_after_loading=self.finish)
+
+    def load_weights(self, weights: Tensors, *args: Any, **kwargs: Any) -> Any:
+        """A weight update calls this once for each chunk."""
+        with self.guard():
+            if not self.streamed:
+                self._check_source()
+                self.stream.expert_infix = _lora_infix(self.model)
+                if self.methods and weight_update_active():
+                    _check_experts_have_not_moved(self.model)
+            self.streamed = True
+            return self.stream.load(self.model, weights, *args, **kwargs)
+
+    def finish(self) -> None:
+        with self.guard():
+            self.stream.check_nothing_waits()
+            if own_hook := getattr(type(self.model), "process_weights_after_loading", None):
+                own_hook(self.model)
+            if norm := unlike_consumers(self.model):
+                raise ValueError(
+                    f"{NAME}: the layers that read {norm} no longer share their input scales. {RESTART}"
+                )
+        kept = [method.site.name for method in self.methods if not method.reloaded]
+        if kept and self.streamed:
+            more = f" and {len(kept) - 4} more" if len(kept) > 4 else ""
+            logger.warning("%s: the reload had no tensors for %s%s", NAME, ", ".join(kept[:4]), more)
+        self._reset()
+
+    @contextmanager
+    def guard(self) -> Iterator[None]:
+        """After a failure vLLM would leave layers without weights, and mix this reload into the next."""
+        try:
+            yield
+        except Exception:
+            abandon_reload(self.model)
+            self._reset()
+            logger.warning_once(
+                f"{NAME}: after a failed reload, old and new weights are mixed until the next"
+            )
+            raise
+
+    def _reset(self) -> None:
+        self.streamed = False
+        self.stream.waiting.clear()
+        for method in self.methods:
+            method.forget_reload()
+
+    def _check_source(self) -> None:
+        """vLLM does not read the config of a `weights_path`, and two formats can have the same tensors."""
+        config, old = self.model_config, self.stream.checkpoint
+        path, config.model = config.model, self.source  # a path that is refused is not remembered
+        if path != self.source:
+            fields = get_hf_file_to_dict("config.json", path, config.revision) or {}
+            declared = fields.get("quantization_config")
+            headers = read_headers(path, config.revision, fetch=old is not None)
+            if declared and not config.hf_overrides:
+                _check_same_schemes(old, Checkpoint(declared, headers), path)
+        config.model = self.source = path
+
+
+def _lora_infix(model: nn.Module) -> str:
+    """Once LoRA has wrapped the experts, vLLM passes over their tensors unless they have PEFT's names."""
+    experts = (layer for layer in model.modules() if isinstance(layer, RoutedExperts))
+    return next((layer.lora_base_layer_prefix for layer in experts), "")
+
+
+def _check_same_schemes(old: Checkpoint | None, new: Checkpoint, path: str) -> None:
+    for module in new.modules:
+        if new.scheme_of(module) != (old and old.scheme_of(module)):
+            raise ValueError(f"{NAME}: {path} stores {module} otherwise than the first checkpoint. {RESTART}")
+
+
+def _check_experts_have_not_moved(model: nn.Module) -> None:
+    """vLLM loads each expert into the place that it had at start-up."""
+    for runner in model.modules():
+        state = runner.eplb_state if isinstance(runner, MoERunner) else None
+        if state is not None and (places := state.logical_to_physical_map) is not None:
+            experts = torch.arange(len(places), device=places.device)[:, None]
+            if ((places >= 0) & (places % len(places) != experts)).any():
+                raise ValueError(f"{NAME} cannot reload weights once --enable-eplb has moved experts")
