@@ -35,7 +35,7 @@ def _sorts_on_hopper(gate_up: WeightFormat) -> bool:
 
 def fuses_top_k(gate_up: WeightFormat, experts_in_router: int, top_k: int) -> bool:
     fits = experts_in_router <= hopper_route.MOST_EXPERTS and top_k <= hopper_route.MOST_CHOICES
-    return fits and _sorts_on_hopper(gate_up)
+    return gate_up.reference or (fits and _sorts_on_hopper(gate_up))
 
 
 def _parts(

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from . import dense, experts
 from . import reference as references
+from .checks import check_input, check_map, check_moe, check_scale, check_vectors
 from .portable import expert_rows, rows
 from .preparation import prepare
 from .routing import Chosen, Logits
@@ -108,9 +109,9 @@ def _quantize_rows(
     if residual is not None and residual.shape != x.shape:
         raise ValueError(f"the residual has shape {tuple(residual.shape)}, the input {tuple(x.shape)}")
     if static_scale is not None:
-        _check_scale(static_scale, 1, "static")
+        check_scale(static_scale, 1, "static")
     if factors is not None:
-        _check_vectors(factors, torch.float32, (1,), x.shape[-1], "pre-quant scale")
+        check_vectors(factors, torch.float32, (1,), x.shape[-1], "pre-quant scale")
     outputs = _quantize_rows_outputs(
         x, residual, weight, eps, plus_one, dtype, static_scale, keep_normed, reference, factors
     )
@@ -162,7 +163,7 @@ def _gather_rows(
     reference: bool,
 ) -> tuple[Tensor, Tensor]:
     inputs = InputMap(order, factors)
-    _check_map(inputs, 1, order.shape[-1], x, static_scale)
+    check_map(inputs, 1, order.shape[-1], x, static_scale)
     q, scale = _gather_rows_outputs(x, order, factors, dtype, static_scale, reference)
     if reference:
         values, scales = references.quantize(references.mapped(x, inputs), dtype, static_scale)
@@ -180,7 +181,7 @@ def linear(
 ) -> Tensor:
     """(q * scale) [..., K] times the weight transposed, plus the bias."""
     form = weight.format
-    _check_input(q, form)
+    check_input(q, form)
     tensors = weight.values, weight.group_scales, weight.channel_scales
     return torch.ops.w4a8.linear(
         q, scale, *tensors, bias, form.rows, form.group_size, form.exact, form.backend, out_dtype
@@ -202,7 +203,7 @@ def _linear(
 ) -> Tensor:
     form = WeightFormat(1, outputs, q.shape[-1], group_size, q.dtype, False, backend, exact, 0.0)
     weight, flat = KernelWeight(values, group_scales, channel_scales, form), q.reshape(-1, q.shape[-1])
-    _check_scale(scale, len(flat), "activation")
+    check_scale(scale, len(flat), "activation")
     run = references.linear if form.reference else dense.linear
     return run(flat, scale, weight, bias, out_dtype).view(*q.shape[:-1], outputs)
 
@@ -226,7 +227,7 @@ def moe_scratch_bytes(
 
 def fuses_top_k(gate_up: KernelWeight, experts_in_router: int, top_k: int) -> bool:
     """Whether `moe` takes `Logits` with this weight."""
-    return gate_up.format.reference or experts.fuses_top_k(gate_up.format, experts_in_router, top_k)
+    return experts.fuses_top_k(gate_up.format, experts_in_router, top_k)
 
 
 def moe(
@@ -251,18 +252,18 @@ def moe(
     `inputs` maps an unquantized x. Without a `variant` the activation is gated SiLU, and `gate_up` is gated.
     """
     first, inputs = gate_up.format, inputs or None
-    _check_moe(len(x), gate_up, down, routing, out, variant)
+    check_moe(len(x), gate_up, down, routing, out, variant)
     if down_input_scale is not None:
-        _check_scale(down_input_scale, first.experts, "down projection's input")
+        check_scale(down_input_scale, first.experts, "down projection's input")
     if scale is None:
         if x.dtype != out.dtype:
             raise ValueError(f"the experts take {out.dtype} rows of {first.columns}, not {x.dtype}")
-        _check_map(inputs or InputMap(), first.experts, first.columns, x, input_scale)
+        check_map(inputs or InputMap(), first.experts, first.columns, x, input_scale)
     elif inputs:
         raise ValueError("an input map needs the unquantized input")
     else:
-        _check_input(x, first)
-        _check_scale(scale, len(x), "activation")
+        check_input(x, first)
+        check_scale(scale, len(x), "activation")
     routing = routing.plain()  # now, so that no copy comes between two overlapped kernels
     expert_map = None if expert_map is None else expert_map.int().contiguous()
     rest = out, expert_map, down_input_scale
@@ -273,74 +274,3 @@ def moe(
         references.moe(x, scale, gate_up, down, chosen.ids, chosen.weights, *rest, inputs, variant)
     elif len(x):
         experts.moe(x, scale, gate_up, down, routing, *rest, scratch, input_scale, None, inputs, variant)
-
-
-def _check_moe(
-    tokens: int,
-    gate_up: KernelWeight,
-    down: KernelWeight,
-    routing: Chosen | Logits,
-    out: Tensor,
-    variant: Variant | None,
-) -> None:
-    first, second = gate_up.format, down.format
-    halves = 2 if variant is None or variant.activation.gated else 1
-    wanted = (first.experts, first.rows // halves, first.dtype, first.reference, first.gated)
-    if wanted != (second.experts, second.columns, second.dtype, second.reference, variant is None):
-        raise ValueError(f"these are not a gate/up weight and its down weight: {first} and {second}")
-    if variant is not None:
-        _check_vectors(variant.gate_up_bias, None, (first.experts,), first.rows, "gate/up bias")
-        _check_vectors(variant.down_bias, None, (first.experts,), second.rows, "down bias")
-        _check_vectors(
-            variant.down_factors, torch.float32, (first.experts,), second.columns, "pre-quant scale"
-        )
-        if (adapter := variant.adapter) is not None:
-            width = first.rows if adapter.order is None else adapter.gate_up.shape[-1]
-            _check_vectors(adapter.gate_up, out.dtype, (tokens * routing.shape[1],), width, "adapter's terms")
-            _check_vectors(adapter.order, torch.int32, (first.experts,), second.columns, "adapter's order")
-    if routing.shape[0] != tokens or out.shape != (tokens, second.rows) or out.stride(1) != 1:
-        raise ValueError(
-            f"{tokens} tokens do not fit a routing of shape {routing.shape} and an output of shape "
-            f"{tuple(out.shape)} with strides {out.stride()}"
-        )
-    if isinstance(routing, Logits) and not fuses_top_k(gate_up, routing.logits.shape[1], routing.top_k):
-        raise ValueError(
-            f"the {first.backend} kernels cannot choose {routing.top_k} of these experts themselves"
-        )
-
-
-def _check_map(inputs: InputMap, experts: int, columns: int, x: Tensor, static_scale: Tensor | None) -> None:
-    _check_vectors(inputs.order, torch.int32, (1, experts), columns, "input order")
-    _check_vectors(inputs.factors, torch.float32, (1, experts), columns, "pre-quant scale")
-    if inputs.order is None and x.shape[-1] != columns:
-        raise ValueError(f"the weight takes rows of {columns}, not of {x.shape[-1]}")
-    if static_scale is not None:
-        _check_scale(static_scale, 1, "static")
-
-
-def _check_vectors(
-    vectors: Tensor | None, dtype: torch.dtype | None, counts: tuple[int, ...], width: int, what: str
-) -> None:
-    if vectors is None:
-        return
-    fits = vectors.shape in [(count, width) for count in counts] and vectors.is_contiguous()
-    if not fits or dtype not in (None, vectors.dtype):
-        raise ValueError(
-            f"the {what} must be contiguous {dtype or 'floats'} of shape {(counts[-1], width)}, "
-            f"not {vectors.dtype} {tuple(vectors.shape)}"
-        )
-
-
-def _check_input(q: Tensor, form: WeightFormat) -> None:
-    if q.dtype != form.dtype or q.shape[-1] != form.columns:
-        raise ValueError(
-            f"the weight takes {form.dtype} rows of {form.columns}, not {q.dtype} of {q.shape[-1]}"
-        )
-
-
-def _check_scale(scale: Tensor, count: int, what: str) -> None:
-    if scale.dtype != torch.float32 or scale.numel() not in (1, count) or not scale.is_contiguous():
-        raise ValueError(
-            f"the {what} scale must be contiguous float32 with 1 or {count} elements, "
-            f"not {scale.dtype} {tuple(scale.shape)}"
-        )
