@@ -27,7 +27,11 @@ from .records import exit_with, write_record
 _KERNELS = Path(__file__).parents[1] / "kernels"
 _BUILDERS = 7
 _TOOLS = {  # how many processes share the cases, and the options
-    "memcheck": (2, ["--padding", "1024", "--destroy-on-device-error", "kernel"]),
+    # Libraries probe the driver with calls that fail. One of ours that fails raises, and so fails its case.
+    "memcheck": (
+        2,
+        ["--padding", "1024", "--destroy-on-device-error", "kernel", "--report-api-errors", "no"],
+    ),
     "racecheck": (3, ["--racecheck-num-workers", "2"]),
     "synccheck": (1, []),
     "initcheck": (1, []),

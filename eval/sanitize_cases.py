@@ -19,6 +19,7 @@ from torch import Tensor
 from tests.support import kernels as k
 from vllm_w4a8.kernels import dense, experts, ops, reference
 from vllm_w4a8.kernels.device import capability
+from vllm_w4a8.kernels.hopper import direct
 from vllm_w4a8.kernels.plans import Plan
 from vllm_w4a8.kernels.portable import columns, rows
 from vllm_w4a8.kernels.routing import Chosen, Logits
@@ -43,18 +44,23 @@ def _order(count: int, width: int, padding: int) -> Tensor:
 
 def _apart(scratch: Tensor, parts: list[experts.Part]) -> Iterator[Tensor]:
     """In place of `experts._cut`: an overrun from one part of the scratch into the next then shows."""
-    for index, (shape, dtype) in enumerate(parts):
+    for shape, dtype in parts:
         # The products look a tile up before they know the count, and then drop the entries beyond it.
-        yield scratch.new_empty(shape, dtype=dtype) if index else torch.zeros(shape, dtype=dtype).to(k.DEVICE)
+        tiles = dtype == torch.int32 and len(shape) == 2
+        yield torch.zeros(shape, dtype=dtype).to(k.DEVICE) if tiles else scratch.new_empty(shape, dtype=dtype)
 
 
 def _run_moe(x: Tensor, weights: Any, routing: Chosen | Logits, plan: Plan | None, **given: Any) -> Tensor:
-    out = x.new_empty(len(x), weights[1].format.rows)
+    out, scale = x.new_empty(len(x), weights[1].format.rows), None
+    if given.pop("hoisted", False):
+        x, scale = ops.quantize(x, weights[0].format.dtype, given.pop("input_scale", None))
     if plan is None:
-        ops.moe(x, None, *weights, routing, out, **given)
+        hidden = out.new_empty(len(x) * routing.shape[1], weights[1].format.columns)
+        rest = given.get("expert_map"), given.get("down_input_scale"), hidden
+        direct.moe(x, given.get("input_scale", scale), *weights, routing, out, *rest)
     else:
         given = dict(expert_map=None, down_input_scale=None, scratch=None) | given
-        experts.moe(x, None, *weights, routing, out, plan=plan, **given)
+        experts.moe(x, scale, *weights, routing, out, plan=plan, **given)
     return out
 
 
@@ -68,7 +74,8 @@ def _moe(
     top_k: int = 2,
     route: torch.dtype = torch.int32,
     mapped: bool = False,
-    planned: bool = True,
+    tiled: bool = True,
+    hoisted: bool = False,
 ) -> Call:
     """`route` is the type of the ids, some of which name no expert, or of the logits."""
     (count, hidden, width), tokens, backend = shape, tokens or 2 * tile.tokens + 3, k.backend_of(tile)
@@ -76,7 +83,7 @@ def _moe(
         k.prepare(k.random_weight(count, 2 * width, hidden, group=group), dtype, backend, True),
         k.prepare(k.random_weight(count, hidden, width, group=group), dtype, backend),
     )
-    known, given = count + 2 * mapped, {}
+    known, given = count + 2 * mapped, dict[str, Any](hoisted=hoisted)
     routing: Chosen | Logits
     if route.is_floating_point:
         padding = torch.arange(tokens, device=k.DEVICE) % 5 == 4 if tokens % 2 else None
@@ -90,7 +97,7 @@ def _moe(
     if static:
         size = 5 / reference.LARGEST[dtype]
         given |= dict(input_scale=_positive(1, size=size), down_input_scale=_positive(count, size=size))
-    plan = Plan(tile.tokens, (tile, tile)) if planned else None
+    plan = Plan(tile.tokens, (tile, tile)) if tiled else None
     return partial(_run_moe, _random(tokens, hidden), weights, routing, plan, **given)
 
 
@@ -200,15 +207,23 @@ def _cases() -> Iterator[tuple[str, Callable[[], Call]]]:
     yield "odd experts", partial(_moe, small[0], shape=(5, 72, 29), top_k=3)
     yield "gptq int4", partial(_columns, 0, 32, False)
     yield "gptq fp4, last block", partial(_columns, 32, 13, True)
-    for tokens in (1, 8, 40) if hopper else ():
-        case = partial(_moe, small[-1], shape=(16, 528, 400), tokens=tokens, route=k.MODEL, planned=False)
-        yield f"{tokens} tokens as served", case
+    for dtype, group in ((k.INT8, 128), (k.FP8, 32), (k.INT8, 64)) if hopper else ():
+        few = partial(_moe, hopper[0], dtype, group, shape=(16, 1040, 400), tiled=False)
+        for tokens in 1, 2, 11:
+            name = f"direct {dtype}/{group}, {tokens} tokens"
+            yield (
+                f"{name} from logits",
+                partial(few, tokens=tokens, top_k=6, route=k.MODEL, hoisted=tokens > 1),
+            )
+            chosen = partial(few, tokens=tokens, route=torch.int64, mapped=True, hoisted=tokens == 2)
+            yield f"{name}, static", partial(chosen, static=True)
     if k.ON_GPU:  # the slowest under a sanitizer
         widest = (hopper or TRITON_TILES)[-1]
         yield "terms dropped from L2", partial(_moe, widest, shape=(4, 1088, 16), tokens=503, top_k=4)
         yield "many tiles for each block", partial(_dense, small[-1], shape=(2064, 144), tokens=403)
         for tile in small:
             yield f"{k.backend_of(tile)} bands", partial(_dense, tile, shape=(4112, 4112), tokens=19)
+        yield "down product in passes", partial(_moe, widest, shape=(4, 528, 16), tokens=4101, top_k=4)
     yield OVERRUN, _overrun
 
 

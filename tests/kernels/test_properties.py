@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from tests.support import kernels as k
 from vllm_w4a8.kernels import dense, experts, layout, ops, reference
 from vllm_w4a8.kernels.device import capability
+from vllm_w4a8.kernels.hopper import direct
 from vllm_w4a8.kernels.plans import Plan, candidates
 from vllm_w4a8.kernels.routing import Chosen, Logits
 from vllm_w4a8.kernels.weights import unpack_nibbles
@@ -164,7 +165,8 @@ def routing(draw, tokens, known, fused):
 def test_experts_under_any_routing(backend, dtype, data):
     draw = data.draw
     seed(draw)
-    count, tokens = draw(st.integers(1, MOST_EXPERTS), "experts"), draw(st.integers(1, MOST_TOKENS), "tokens")
+    count = draw(st.integers(1, MOST_EXPERTS), "experts")
+    tokens = draw(st.integers(17, MOST_TOKENS) | st.integers(1, 16), "tokens")
     hidden, width = 48 + draw(sizes(backend), "hidden"), 48 + draw(sizes(backend, MOST_SIZE // 2), "width")
     model = draw(MODELS)
     sources = weight(draw, count, 2 * width, hidden), weight(draw, count, hidden, width, powers=(0, 6))
@@ -184,7 +186,10 @@ def test_experts_under_any_routing(backend, dtype, data):
     size = ops.moe_scratch_bytes(*route.shape, *prepared, model)
     scratch = torch.full((size,), 255, dtype=torch.uint8, device=k.DEVICE)
     rest, plan = (expert_map if elsewhere else None, static), Plan(min(t.tokens for t in tiles), tiles)
-    experts.moe(x, None, *prepared, route, actual, *rest, scratch, plan=plan)
+    if tokens <= 16 and direct.shapes(*route.shape, *(matrix.format for matrix in prepared), k.DEVICE):
+        direct.moe(x, None, *prepared, route, actual, *rest, x.new_empty(tokens * route.shape[1], width))
+    else:
+        experts.moe(x, None, *prepared, route, actual, *rest, scratch, plan=plan)
     ops.moe(x, None, *plain, route, expected, *rest)
     # A sum that differs in its last bits can tip one 8-bit rounding of the intermediate.
     worst, whole = (0.03, 0.005) if dtype == k.INT8 else (0.125, 0.03)
