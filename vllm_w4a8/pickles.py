@@ -18,6 +18,6 @@ def check_no_pickles(model: ModelConfig, load: LoadConfig) -> None:
     pickles = filter_files_not_needed_for_inference([name for name in top if name.endswith((".bin", ".pt"))])
     if pickles and not any(name.endswith(".safetensors") for name in top):
         raise ValueError(
-            f"{NAME} does not unpickle weights, and {model.model} has {min(pickles)} in place of safetensors. "
-            "Save the model as safetensors."
+            f"{NAME} does not unpickle weights, and {model.model} has {min(pickles)} "
+            "in place of safetensors. Save the model as safetensors."
         )

@@ -6,6 +6,7 @@ from typing import Any
 from ..options import NAME
 from .auto_round import AutoRound
 from .awq import Awq
+from .common import brief, refuse
 from .compressed_tensors import CompressedTensors
 from .fp8 import Fp8
 from .gptq import Gptq
@@ -24,6 +25,7 @@ _FORMATS: dict[str, Callable[[dict[str, Any], Headers], Format]] = {
     "modelopt": ModelOpt,
     "fp8": Fp8,
 }
+_MOST_FIELDS = 256  # each of a config's rules and groups gets a copy
 
 
 def format_name(config: dict[str, Any]) -> str:
@@ -40,8 +42,10 @@ def format_of(config: dict[str, Any], headers: Headers | None = None) -> Format:
     """The reader of a checkpoint with this `quantization_config` and these tensors."""
     if (name := format_name(config)) not in _FORMATS:
         raise ValueError(
-            f"{NAME} cannot read a checkpoint with quant_method {config.get('quant_method')!r}. It reads "
-            f"unquantized and {', '.join(_FORMATS)} checkpoints. "
+            f"{NAME} cannot read a checkpoint with quant_method {brief(config.get('quant_method'))}. "
+            f"It reads unquantized and {', '.join(_FORMATS)} checkpoints. "
             "Without --quantization, vLLM uses its own method."
         )
+    if len(flattened(config)) > _MOST_FIELDS:
+        refuse(f"more than {_MOST_FIELDS} fields in its quantization_config", "Correct the config.")
     return _FORMATS[name](config, headers or {})

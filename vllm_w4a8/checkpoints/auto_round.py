@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from . import common
 from .awq import awq_scheme
 from .common import field, refuse
 from .gptq import gptq_scheme
 from .headers import Headers
+from .patterns import Patterns
 from .scheme import Foreign, Scheme
 
 # By `packing_format`: the version of GPTQ's layout, or None for AWQ's.
@@ -25,7 +25,8 @@ class AutoRound:
         exceptions = field(config, "extra_config", {})
         self.default = _scheme(config)
         self.exceptions = {name: _scheme(config | field(exceptions, name, {})) for name in exceptions}
-        self.patterns = {name: common.pattern(name) for name in exceptions if set(name) & set("*+?[(\\$")}
+        self.expressions = [name for name in exceptions if set(name) & set("*+?[(\\$")]
+        self.patterns = Patterns(self.expressions, anywhere=True)
 
     def covers(self, module: str) -> bool:
         return self._find(module) is not None
@@ -34,8 +35,8 @@ class AutoRound:
         return self._find(module) or self.default or refuse(f"no scheme for the quantized {module}")
 
     def _find(self, module: str) -> Scheme | Foreign | None:
-        if module not in self.exceptions:
-            module = next((name for name, pattern in self.patterns.items() if pattern.search(module)), module)
+        if module not in self.exceptions and (place := self.patterns(module)) is not None:
+            module = self.expressions[place]
         return self.exceptions.get(module, self.default)
 
 

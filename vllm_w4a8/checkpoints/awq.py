@@ -9,6 +9,7 @@ from ..kernels.weights import pack_nibbles, unpack_nibbles
 from . import common
 from .common import field, refuse
 from .headers import Headers
+from .patterns import Patterns
 from .scheme import Foreign, Matrix, Role, Scheme, Stored
 
 _NIBBLE_OF_ROW = [0, 4, 1, 5, 2, 6, 3, 7]  # a word holds its even rows first
@@ -19,17 +20,17 @@ class Awq:
 
     def __init__(self, config: dict[str, Any], headers: Headers) -> None:
         self.default = awq_scheme(config)
-        self.skipped = common.names(config, "modules_to_not_convert")
+        self.skipped = Patterns.containing(common.names(config, "modules_to_not_convert"))
 
     def covers(self, module: str) -> bool:
-        return not any(name in module for name in self.skipped)
+        return not self.skipped.match(module)
 
     def scheme(self, module: str) -> Scheme:
         return self.default
 
 
 def awq_scheme(config: dict[str, Any]) -> Scheme:
-    if (bits := field(config, "bits", 4)) != 4:
+    if (bits := field(config, "bits", field(config, "w_bit", 4))) != 4:
         refuse(f"AWQ weights of {bits} bits")
     if (version := field(config, "version", field(config, "format", "gemm"))).lower() != "gemm":
         refuse(f"AWQ version {version!r}", "Export it as version 'gemm'.")
@@ -38,7 +39,7 @@ def awq_scheme(config: dict[str, Any]) -> Scheme:
         Stored("scales", Role.SCALES, transposed=True),
         Stored("qzeros", Role.ZEROS, torch.int32, _nibbles, (8, 1), transposed=True),
     )
-    return Scheme(tensors, 4, common.group_size(config))
+    return Scheme(tensors, 4, common.group_size(config, field(config, "q_group_size", 128)))
 
 
 def _nibbles(words: Tensor, matrix: Matrix) -> Tensor:

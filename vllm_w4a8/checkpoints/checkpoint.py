@@ -1,9 +1,9 @@
 """A quantized checkpoint: its format's reader, held against the tensors that are really there."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -20,6 +20,12 @@ _BESIDE_ANY_WEIGHT |= {f"{x}_{what}" for x in "qkv" for what in ("scale", "zero_
 _QUANTIZED = ("weight_packed", "weight_scale", "weight_zero_point", "qweight", "qzeros", "input_scale")
 _BIAS = Stored("bias", Role.BIAS)
 REMEDY = "Download or export the checkpoint again."
+# Far beyond any model. One small 3-D tensor could otherwise ask for any number of modules.
+_MOST_EXPERTS, _MOST_PIECES = 2**13, 2**21
+
+
+def damaged(what: str) -> NoReturn:
+    raise ValueError(f"{NAME}: {what}. {REMEDY}") from None
 
 
 class Checkpoint:
@@ -37,12 +43,33 @@ class Checkpoint:
         self.stored = dict(self.stored)
         self.modules: dict[str, dict[str, Header]] = {}  # as vLLM will get them: see `pieces`
         self.origins: dict[str, str] = {}  # of the modules that are pieces of another
+        self._check_stacks()
         for module, tensors in self.stored.items():
             self._add(module, tensors)
+        self.last_experts = _last_experts(self.modules)
         self.in_model = {module: module for module in self.modules}  # by the name that vLLM's model has
         self.widened: set[str] = set()  # INT4 modules that a layer of ours cannot take as they are
         self.biasless: set[str] = set()  # INT4 modules whose layer in the model has no bias
         self._check_some_expert_is_quantized()
+
+    def _check_stacks(self) -> None:
+        """Before any tensor of experts is cut up."""
+        pieces = 0
+        for module in filter(self.is_rearranged, self.stored):
+            tensors, count = self.stored[module], self._stacked(module)
+            for leaf, (_, shape) in tensors.items():
+                if 0 in shape or len(shape) > 3:
+                    damaged(f"{module}.{leaf} cannot hold experts: {list(shape)}")
+            if count > _MOST_EXPERTS or (pieces := pieces + count * len(tensors)) > _MOST_PIECES:
+                damaged(f"with the {count} in {module}, there are more experts than any model has")
+
+    def _stacked(self, module: str) -> int:
+        """How many experts a module's 3-D tensors hold. One expert's tensors, or bare scales, give 0."""
+        expert, tensors = EXPERT.fullmatch(module), self.stored[module]
+        if (expert and expert["number"]) or tensors.keys() == {"input_scale"}:
+            return 0
+        counts = [header.shape[0] for header in tensors.values() if len(header.shape) == 3]
+        return max(counts) if counts else damaged(f"{module} is for all of a layer's experts, but is not 3-D")
 
     def _add(self, module: str, tensors: dict[str, Header]) -> None:
         if not self.is_rearranged(module):
@@ -73,15 +100,17 @@ class Checkpoint:
         assert expert and isinstance(scheme, Scheme)
         stored = next((s for s in (*scheme.tensors, _BIAS) if s.name == leaf), None)
         if stored is None:
-            raise ValueError(f"{NAME}: {module}.{leaf} is no part of the declared format. {REMEDY}")
+            _surplus(module, leaf)
         if stored.role is Role.OTHER:
             return
         projections = HALVES.get(expert["projection"], (expert["projection"],))
         if expert["number"] is not None:
             experts = {expert["number"]: tensor}
         else:
-            count = max((h.shape[0] for h in self.stored[module].values() if len(h.shape) == 3), default=0)
+            count = self._stacked(module)
             one_for_all = tensor.numel() == 1 or (tensor.ndim == 1 and stored.role is not Role.INPUT_SCALE)
+            if not one_for_all and len(tensor) != count:
+                damaged(f"{module}.{leaf} has {len(tensor)} experts, and the tensors beside it {count}")
             experts = {str(n): t for n, t in enumerate([tensor] * count if one_for_all else tensor)}
         for number, whole in experts.items():
             if stored.has_rows and whole.ndim:
@@ -168,21 +197,18 @@ class Checkpoint:
 
     def _check_no_more_experts(self, modules: list[str]) -> None:
         """vLLM would pass over them without a word."""
-        if (expert := EXPERT.fullmatch(modules[-1])) and expert["number"]:
-            surplus = f"{expert['layer']}.{int(expert['number']) + 1}.{expert['projection']}"
-            if surplus in self.modules and surplus not in modules:
-                raise ValueError(
-                    f"{NAME}: {surplus} is one more expert than the model's config has. {REMEDY}"
-                )
+        for layer, (number, _) in _last_experts(modules).items():
+            if (last := self.last_experts.get(layer)) and last[0] > number:
+                damaged(f"{last[1]} is one more expert than the model's config has")
 
     def check_names(self, module: str, scheme: Scheme) -> None:
         if (tensors := self.modules.get(module)) is None:
             return
         for stored in scheme.tensors:
             if stored.required and stored.name not in tensors:
-                raise ValueError(f"{NAME}: the checkpoint lacks {module}.{stored.name}. {REMEDY}")
+                damaged(f"the checkpoint lacks {module}.{stored.name}")
         for leaf in sorted(tensors.keys() - _BESIDE_ANY_WEIGHT - {stored.name for stored in scheme.tensors}):
-            raise ValueError(f"{NAME}: {module}.{leaf} is no part of the declared format. {REMEDY}")
+            _surplus(module, leaf)
 
     def matrix_of(self, module: str, scheme: Scheme) -> Matrix:
         """A module's size by its own tensors, which must agree on it. Packing may round its columns up."""
@@ -193,7 +219,7 @@ class Checkpoint:
         for stored, axis in (scales, 0), (codes, 1):
             shape = tensors[stored.name].shape
             if len(shape) != 2 or 0 in shape:
-                raise ValueError(f"{NAME}: {module}.{stored.name} is not a matrix: {list(shape)}. {REMEDY}")
+                damaged(f"{module}.{stored.name} is not a matrix: {list(shape)}")
             sizes.append(shape[axis ^ stored.transposed] * stored.packing[axis])
         matrix = scheme.matrix(*sizes)
         for stored in scheme.tensors:
@@ -201,8 +227,18 @@ class Checkpoint:
                 if stored.name in tensors:
                     stored.check(*tensors[stored.name], matrix)
             except ValueError as error:
-                raise ValueError(f"{NAME}: cannot load {module}.{stored.name}: {error}. {REMEDY}") from None
+                damaged(f"cannot load {module}.{stored.name}: {error}")
         return matrix
+
+
+def _last_experts(modules: Iterable[str]) -> dict[str, tuple[int, str]]:
+    """For each layer, its highest expert's number and one of that expert's modules."""
+    experts = (expert for expert in map(EXPERT.fullmatch, modules) if expert and expert["number"])
+    return dict(sorted((expert["layer"], (int(expert["number"]), expert[0])) for expert in experts))
+
+
+def _surplus(module: str, leaf: str) -> NoReturn:
+    damaged(f"{module}.{leaf} is no part of the declared format")
 
 
 def _is_float(tensors: Mapping[str, Header]) -> bool:

@@ -1,7 +1,7 @@
 """What several formats share: fields of a config, and ways to pack nibbles."""
 
-import re
-from collections.abc import Mapping
+import reprlib
+from collections.abc import Iterable, Mapping
 from typing import Any, NoReturn
 
 import torch
@@ -9,44 +9,48 @@ from torch import Tensor
 
 from ..kernels.weights import SYMMETRIC_ZERO, ceil_div, unpack_nibbles
 from ..options import NAME
-from .scheme import Matrix, Role, Stored
+from .scheme import Foreign, Matrix, Role, Scheme, Stored
 
 FP8 = torch.float8_e4m3fn
 INPUT_SCALE = Stored("input_scale", Role.INPUT_SCALE)
+_LARGEST_GROUP = 2**20
+
+_BRIEF = reprlib.Repr()
+_BRIEF.maxstring, _BRIEF.maxlevel = 200, 2
+brief = _BRIEF.repr  # of a value from a config, which may be of any size
 
 
 def refuse(what: str, way_out: str = "Without --quantization, vLLM uses its own method.") -> NoReturn:
-    raise ValueError(f"{NAME} cannot serve a checkpoint with {what}. {way_out}")
+    raise ValueError(f"{NAME} cannot serve a checkpoint with {what[:600]}. {way_out}")
 
 
 def field(config: Mapping[str, Any], key: str, default: Any) -> Any:
     """A field of the default's type. One that is null or absent gives the default."""
     value = config.get(key)
     if value is not None and type(value) is not type(default):
-        refuse(f"{key}={value!r}", f"It must be a {type(default).__name__}; correct the config.")
+        refuse(f"{key}={brief(value)}", f"It must be a {type(default).__name__}; correct the config.")
     return default if value is None else value
 
 
 def names(config: Mapping[str, Any], key: str) -> list[str]:
     found = field(config, key, [])
     if not all(isinstance(name, str) for name in found):
-        refuse(f"{key}={found!r}", "It must be a list of names; correct the config.")
+        refuse(f"{key}={brief(found)}", "It must be a list of names; correct the config.")
     return found
 
 
 def group_size(config: Mapping[str, Any], default: int = 128) -> int | None:
     """None for one scale a channel, which the formats write as -1."""
     size = field(config, "group_size", default)
-    if size != -1 and (size <= 0 or size % 32):
-        refuse(f"group_size {size}, which is not a multiple of 32")
+    if size != -1 and (not 0 < size <= _LARGEST_GROUP or size % 32):
+        refuse(f"group_size {brief(size)}, which is not a multiple of 32 up to {_LARGEST_GROUP}")
     return None if size == -1 else size
 
 
-def pattern(text: str) -> re.Pattern[str]:
-    try:
-        return re.compile(text)
-    except re.error as error:
-        refuse(f"the invalid pattern {text!r} ({error})", "Correct the config.")
+def sole(schemes: Iterable[Scheme | Foreign]) -> Scheme | Foreign | None:
+    """The scheme, if all are the same."""
+    first, *others = schemes
+    return first if all(other == first for other in others) else None
 
 
 def as_bytes(words: Tensor) -> Tensor:

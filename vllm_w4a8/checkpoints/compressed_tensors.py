@@ -14,6 +14,7 @@ from ..kernels.weights import SYMMETRIC_ZERO, pack_nibbles
 from . import common
 from .common import field, refuse
 from .headers import Headers
+from .patterns import Patterns
 from .scheme import Foreign, Matrix, Role, Scheme, Stored
 
 _METHOD = "compressed-tensors"
@@ -35,20 +36,20 @@ class CompressedTensors:
         if not self.schemes:
             refuse("no config_groups that quantize weights")
         self.ignored, self.targeted = _Matcher(common.names(config, "ignore")), _Matcher(self.schemes)
-        cache = config.get("kv_cache_scheme")
+        self.sole = common.sole(self.schemes.values())
+        cache = field(config, "kv_cache_scheme", {})
         self.kv_cache = _foreign(config, {}, "KV cache", kv_cache_scheme=cache) if cache else None
 
     def covers(self, module: str) -> bool:
-        return not self.ignored(module) and self.targeted(module) is not None
+        return self.ignored(module) is None and self.targeted(module) is not None
 
     def scheme(self, module: str) -> Scheme | Foreign:
-        if target := self.targeted(module):
+        if (target := self.targeted(module)) is not None:
             return self.schemes[target]
         # transformers renames modules as it saves them, and the targets keep the names that they had.
-        first, *others = self.schemes.values()
-        if any(other != first for other in others):
+        if self.sole is None:
             refuse(f"quantized tensors for {module}, which no config group targets", "Add it to its group.")
-        return first
+        return self.sole
 
 
 class _Matcher:
@@ -56,13 +57,15 @@ class _Matcher:
 
     def __init__(self, targets: Collection[str]) -> None:
         self.names = set(targets)
-        self.patterns = {t: common.pattern(t[len(_REGEX) :]) for t in sorted(targets) if t.startswith(_REGEX)}
+        self.expressions = sorted(target for target in self.names if target.startswith(_REGEX))
+        self.patterns = Patterns(target.removeprefix(_REGEX) for target in self.expressions)
 
     def __call__(self, module: str) -> str | None:
         if module in self.names:
             return module
-        by_class = "Linear" if "Linear" in self.names else None
-        return next((target for target, pattern in self.patterns.items() if pattern.match(module)), by_class)
+        if (place := self.patterns(module)) is not None:
+            return self.expressions[place]
+        return "Linear" if "Linear" in self.names else None
 
 
 def _scheme(name: str, group: dict[str, Any], config: dict[str, Any]) -> Scheme | Foreign:
@@ -71,11 +74,8 @@ def _scheme(name: str, group: dict[str, Any], config: dict[str, Any]) -> Scheme 
         label = f"{_type(weights)} x {_type(inputs) if inputs else '16 bits'}"
         label = f"block {label}" if _strategy(weights) == "block" else label
         return _foreign(config, {"all": group | {"targets": ["Linear"]}}, label)
-    where, form, strategy = (
-        f"in config group {name!r}",
-        group.get("format") or config.get("format"),
-        _strategy(weights),
-    )
+    where, strategy = f"in config group {name!r}", _strategy(weights)
+    form = field(group, "format", "") or field(config, "format", "")
     if weights.get("dynamic") or strategy not in ("group", "channel"):
         refuse(f"weight strategy {strategy!r} (dynamic={weights.get('dynamic')}) {where}")
     if group.get("output_activations"):
@@ -152,6 +152,6 @@ def _no_offsets(offsets: Tensor, matrix: Matrix) -> Tensor:
 
 
 def _shape(tensor: Tensor, matrix: Matrix) -> Tensor:
-    if tensor.tolist() != [matrix.rows, matrix.columns]:
-        raise ValueError(f"it says {tensor.tolist()}, but the model's config gives {list(matrix[:2])}")
+    if (sizes := tensor.flatten()[:3].tolist()) != [matrix.rows, matrix.columns]:
+        raise ValueError(f"it says {sizes}, but the model's config gives {list(matrix[:2])}")
     return tensor

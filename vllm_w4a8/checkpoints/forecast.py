@@ -14,8 +14,8 @@ import torch
 from ..columns import even_group_size
 from ..kernels.weights import BLOCK_COLUMNS, WeightFormat, ceil_div
 from ..options import NAME, Options
-from . import format_name
-from .checkpoint import REMEDY, Checkpoint
+from . import common, format_name
+from .checkpoint import Checkpoint, damaged
 from .headers import Header, read_headers, read_json
 from .names import DOWN, EXPERT, FUSIONS, kind_of_name, split_name
 from .scheme import Foreign, Kind, Role, Scheme, Site
@@ -62,8 +62,13 @@ def forecast(model: str, ranks: int = 1, revision: str | None = None) -> Forecas
         config = _config_file(model, "config.json", revision)
         if config is None:
             raise FileNotFoundError(f"{model} has no config.json")
-        text = config.get("text_config") or config
-        declared = config.get("quantization_config") or text.get("quantization_config")
+        text = common.field(config, "text_config", {}) or config
+        places = (
+            (config, "quantization_config"),
+            (text, "quantization_config"),
+            (config, "compression_config"),
+        )
+        declared = next(filter(None, (common.field(fields, key, {}) for fields, key in places)), None)
         declared = declared or _config_file(model, "hf_quant_config.json", revision)
         result.format = format_name(declared) if declared else "unquantized"
         if not (headers := read_headers(model, revision)):
@@ -86,6 +91,15 @@ def _config_file(model: str, name: str, revision: str | None) -> dict[str, Any] 
         return None
 
 
+def _check_floats(module: str, tensors: Mapping[str, Header], shape: tuple[int, ...]) -> None:
+    if not tensors.keys() <= {"weight", "bias"}:
+        raise ValueError(
+            f"{NAME}: {module} has {', '.join(tensors)}, but config.json has no quantization_config"
+        )
+    if len(shape) < 2 or 0 in shape:
+        damaged(f"{module} has no matrix, only {list(shape)}")
+
+
 class _Survey:
     def __init__(
         self,
@@ -94,12 +108,8 @@ class _Survey:
         checkpoint: Checkpoint | None,
         result: Forecast,
     ) -> None:
-        self.config, self.checkpoint, self.result, self.ranks = (
-            config,
-            checkpoint,
-            result,
-            result.tensor_parallel_size,
-        )
+        self.config, self.checkpoint, self.result = config, checkpoint, result
+        self.ranks = result.tensor_parallel_size
         self.modules: dict[str, dict[str, Header]] = defaultdict(dict)
         for name, header in () if checkpoint else headers.items():
             module, leaf = split_name(name)
@@ -107,14 +117,13 @@ class _Survey:
         self.modules |= checkpoint.modules if checkpoint else {}
 
     def run(self) -> None:
-        self._check_divides(self.config.get("num_attention_heads") or self.ranks, "attention heads")
+        self._check_divides(self._count("num_attention_heads") or self.ranks, "attention heads")
         layers = defaultdict(list)
         for module in filter(self._is_served, self.modules):
             parent, _, leaf = module.rpartition(".")
             expert = EXPERT.fullmatch(module)
-            layers[
-                expert["layer"] if expert else f"{parent}.{_FUSED[leaf]}" if leaf in _FUSED else module
-            ].append(module)
+            fused = f"{parent}.{_FUSED[leaf]}" if leaf in _FUSED else module
+            layers[expert["layer"] if expert else fused].append(module)
         is_moe = any(map(EXPERT.fullmatch, self.modules))
         counts: dict[Kind, Counter[str]] = {kind: Counter() for kind in Kind}
         for name, parts in layers.items():
@@ -129,9 +138,14 @@ class _Survey:
                 counts[site.kind][runs] += 1
         self.result.summary = {kind.value: dict(schemes) for kind, schemes in counts.items() if schemes}
 
+    def _count(self, key: str) -> int | None:
+        """None unless the config has one number for it. Some have a list, with one for each layer."""
+        count = self.config.get(key)
+        return count if type(count) is int and count > 0 else None
+
     def _is_served(self, module: str) -> bool:
         """Only speculative decoding loads the layers for multi-token prediction."""
-        layer, count = re.search(r"^model\.layers\.(\d+)\.", module), self.config.get("num_hidden_layers")
+        layer, count = re.search(r"^model\.layers\.(\d+)\.", module), self._count("num_hidden_layers")
         return not module.startswith("mtp.") and not (layer and count and int(layer[1]) >= count)
 
     def _check_divides(self, count: int, what: str) -> None:
@@ -142,20 +156,17 @@ class _Survey:
 
     def _check_experts(self, parts: list[str]) -> None:
         experts = [expert for part in parts if (expert := EXPERT.fullmatch(part)) and expert["number"]]
-        count = next(
-            (self.config[key] for key in _EXPERT_COUNTS if isinstance(self.config.get(key), int)), None
-        )
+        count = next(filter(None, map(self._count, _EXPERT_COUNTS)), None)
         if not experts or count is None:
             return
-        layer, projections = experts[0]["layer"], {expert["projection"] for expert in experts}
-        wanted = {
-            f"{layer}.{number}.{projection}"
-            for number in range(min(count, len(parts) + 1))
-            for projection in projections
-        }
-        for module in sorted(wanted ^ set(parts)):
-            fault = "the checkpoint lacks" if module in wanted else "the model's config has no place for"
-            raise ValueError(f"{NAME}: {fault} {module}. {REMEDY}")
+        layer, projections = experts[0]["layer"], sorted({expert["projection"] for expert in experts})
+        left = set(parts)
+        for module in (f"{layer}.{number}.{leaf}" for number in range(count) for leaf in projections):
+            if module not in left:
+                damaged(f"the checkpoint lacks {module}")
+            left.remove(module)
+        if left:
+            damaged(f"the model's config has no place for {min(left)}")
 
     def _weigh(self, module: str, kind: Kind, scheme: Scheme | Foreign | None) -> None:
         tensors = self.modules[module]
@@ -165,32 +176,25 @@ class _Survey:
             scheme = stored if scheme else None
         else:
             shape = max((header.shape for header in tensors.values()), key=math.prod)
-            if (
-                scheme
-                and not self.checkpoint
-                and not (tensors.keys() <= {"weight", "bias"} and len(shape) > 1)
-            ):
-                raise ValueError(
-                    f"{NAME}: {module} has {', '.join(tensors)}, but config.json has no quantization_config"
-                )
+            if isinstance(scheme, Scheme):  # to be rounded as it loads
+                _check_floats(module, tensors, shape)
         self.result.bytes_unquantized += math.prod(shape) * _HALF
         shares = self._shares(module, kind) if len(shape) > 1 else 1
         if isinstance(scheme, Scheme):
-            self.result.bytes_per_rank += math.prod(shape[:-2]) * self._packed_bytes(
-                module, scheme, shape, shares
-            )
+            held = math.prod(shape[:-2]) * self._packed_bytes(module, scheme, shape, shares)
         elif isinstance(scheme, Foreign):
-            self.result.bytes_per_rank += (
-                sum(math.prod(h.shape) * h.dtype.itemsize for h in tensors.values()) // shares
+            held = (
+                sum(math.prod(header.shape) * header.dtype.itemsize for header in tensors.values()) // shares
             )
         else:
-            self.result.bytes_per_rank += math.prod(shape) * _HALF // shares
+            held = math.prod(shape) * _HALF // shares
+        self.result.bytes_per_rank += held
 
     def _shares(self, module: str, kind: Kind) -> int:
         if kind is Kind.ROUTER or module.endswith(_ON_EVERY_RANK):
             return 1
         if module.endswith(("k_proj", "v_proj")):
-            return min(self.ranks, self.config.get("num_key_value_heads") or self.ranks)
+            return min(self.ranks, self._count("num_key_value_heads") or self.ranks)
         return self.ranks
 
     def _packed_bytes(self, module: str, scheme: Scheme, shape: tuple[int, ...], shares: int) -> int:

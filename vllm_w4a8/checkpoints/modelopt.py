@@ -1,6 +1,5 @@
 """ModelOpt's W4A8_AWQ: y = (x * pre_quant_scale) @ (codes * weight_scale).T. Its FP8 and NVFP4 go to vLLM."""
 
-from fnmatch import fnmatchcase
 from typing import Any
 
 import torch
@@ -11,6 +10,7 @@ from . import common
 from .common import field, refuse
 from .headers import Headers
 from .names import EXPERT
+from .patterns import Patterns
 from .scheme import Foreign, Matrix, Role, Scheme, Stored
 
 _FOREIGN = {"FP8": "modelopt", "NVFP4": "modelopt_fp4"}
@@ -24,7 +24,9 @@ def flattened(config: dict[str, Any]) -> dict[str, Any]:
 class ModelOpt:
     def __init__(self, config: dict[str, Any], headers: Headers) -> None:
         fields = flattened(config)
-        self.skipped = common.names(fields, "exclude_modules") or common.names(fields, "ignore")
+        self.skipped = Patterns.globs(
+            common.names(fields, "exclude_modules") or common.names(fields, "ignore")
+        )
         cache = "FP8" if fields.get("kv_cache_scheme") else fields.get("kv_cache_quant_algo")
         self.kv_cache = _foreign("FP8", kv_cache_quant_algo=cache) if cache else None
         # An export is mixed as soon as one layer lacks a pre-quant scale. A layer's experts have one entry.
@@ -32,17 +34,15 @@ class ModelOpt:
         self.layers = {name: _scheme(field(layers, name, {})) for name in layers}
         weights = field(field(field(fields, "config_groups", {}), "group_0", {}), "weights", {})
         self.default = None if layers else _scheme(weights | fields)
+        self.sole = self.default or common.sole(self.layers.values())
 
     def covers(self, module: str) -> bool:
-        return self._find(module) is not None and not any(fnmatchcase(module, name) for name in self.skipped)
+        return self._find(module) is not None and not self.skipped.match(module)
 
     def scheme(self, module: str) -> Scheme | Foreign:
-        if scheme := self._find(module):
+        if scheme := self._find(module) or self.sole:
             return scheme
-        first, *others = self.layers.values()
-        if any(other != first for other in others):
-            refuse(f"quantized tensors for {module}, which quantized_layers does not list", "Add it there.")
-        return first
+        refuse(f"quantized tensors for {module}, which quantized_layers does not list", "Add it there.")
 
     def _find(self, module: str) -> Scheme | Foreign | None:
         expert = EXPERT.fullmatch(module)

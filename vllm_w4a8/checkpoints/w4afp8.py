@@ -15,9 +15,11 @@ _EXPERTS = ".experts."
 
 class W4AFp8(Fp8):
     def __init__(self, config: dict[str, Any], headers: Headers) -> None:
-        super().__init__({"activation_scheme": "dynamic", "weight_block_size": [128, 128]} | config, headers)
-        # The config does not say whether the experts were calibrated.
-        static = any(_EXPERTS in name and name.endswith(".input_scale") for name in headers)
+        # Whatever the config says of activations, the linears have no static scales.
+        block = config.get("weight_block_size") or [128, 128]
+        super().__init__(config | {"activation_scheme": "dynamic", "weight_block_size": block}, headers)
+        # Only the tensors show which layers' experts were calibrated. A draft layer's may not be.
+        self.calibrated = {_layer(name) for name in headers if name.endswith(".input_scale")}
         # A draft layer's experts may have stayed in FP8.
         self.in_fp8 = {
             n.removesuffix(".weight") for n, header in headers.items() if header.dtype == common.FP8
@@ -25,12 +27,22 @@ class W4AFp8(Fp8):
         stored = (
             Stored("weight", Role.CODES, torch.int8, _codes, (1, 2)),
             Stored("weight_scale_inv", Role.SCALES),  # a multiplier, despite its name
-            common.INPUT_SCALE if static else Stored("input_scale", Role.OTHER, decode=_unseen, kept=False),
         )
-        self.experts = Scheme(stored, 4, common.group_size(config), common.FP8)
+        size, unseen = (
+            common.group_size(config),
+            Stored("input_scale", Role.OTHER, decode=_unseen, kept=False),
+        )
+        self.static = Scheme((*stored, common.INPUT_SCALE), 4, size, common.FP8)
+        self.dynamic = Scheme((*stored, unseen), 4, size, common.FP8)
 
     def scheme(self, module: str) -> Scheme | Foreign:
-        return self.experts if _EXPERTS in module and module not in self.in_fp8 else super().scheme(module)
+        if _EXPERTS not in module or module in self.in_fp8:
+            return super().scheme(module)
+        return self.static if _layer(module) in self.calibrated else self.dynamic
+
+
+def _layer(name: str) -> str:
+    return name.rpartition(_EXPERTS)[0]
 
 
 def _codes(pairs: Tensor, matrix: Matrix) -> Tensor:
