@@ -8,6 +8,7 @@ The user's file overrides the one that ships. A tile is written out in full, so 
 import functools
 import json
 import os
+import re
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,7 @@ from .weights import WeightFormat
 VERSION = 1
 SHIPPED = Path(__file__).with_name("tuned.json")
 _KINDS: dict[str, type[Tile]] = {"hopper": HopperTile, "triton": TritonTile}
+_MOST_BYTES = 2**26
 
 
 @dataclass(frozen=True)
@@ -43,27 +45,43 @@ def key(layer: tuple[WeightFormat, ...], device: torch.device) -> str:
     return f"sm{capability(device)}x{multiprocessors(device)} {activations} {products}"
 
 
+def _can_run(tile: Tile) -> bool:
+    """Whether a kernel can be built with this geometry. A ring needs two stages."""
+    if isinstance(tile, HopperTile):
+        return tile.tokens % 16 == 0 and tile.threads <= 1024 and tile.split <= 8 and tile.stages(32) >= 2
+    powers = all(size & (size - 1) == 0 for size in (tile.tokens, tile.channels, tile.warps))
+    return powers and min(tile.tokens, tile.channels) >= 16 and tile.warps <= 32
+
+
 def _tile(fields: dict[str, Any]) -> Tile:
     sizes = {name: value for name, value in fields.items() if name != "kind"}
-    if not all(type(value) is int and 0 < value <= 256 for value in sizes.values()):
+    in_range = all(type(value) is int and 0 < value <= 256 for value in sizes.values())
+    if not in_range or not _can_run(tile := _KINDS[fields["kind"]](**sizes)):
         raise ValueError(f"{fields} is not a tile")
-    return _KINDS[fields["kind"]](**sizes)
+    return tile
+
+
+def _entry(name: str, fields: dict[str, Any]) -> Entry:
+    entry = Entry(int(fields["rows"]), tuple(map(_tile, fields["tiles"])))
+    products = [_KINDS[kind] for kind in re.findall(rf" ({'|'.join(_KINDS)}):", name)]
+    if products and products != list(map(type, entry.tiles)):
+        raise ValueError(f"{name} needs a tile of the right kind for each product")
+    return entry
 
 
 def read(path: Path) -> dict[str, list[Entry]]:
     if not path.exists():
         return {}
     try:
+        if not path.is_file() or path.stat().st_size > _MOST_BYTES:
+            raise ValueError("it is not a file of at most 64 MiB")
         content = json.loads(path.read_text())
         if content["version"] != VERSION:
             raise ValueError(f"it has version {content['version']}, and this release reads {VERSION}")
-        return {
-            name: [Entry(int(entry["rows"]), tuple(map(_tile, entry["tiles"]))) for entry in entries]
-            for name, entries in content["layers"].items()
-        }
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        return {name: [_entry(name, e) for e in entries] for name, entries in content["layers"].items()}
+    except (OSError, ValueError, KeyError, TypeError, AttributeError, OverflowError, RecursionError) as error:
         raise ValueError(
-            f"cannot use the tuning file {path} ({error!r}); move it away or tune again"
+            f"cannot use the tuning file {path} ({repr(error)[:300]}); move it away or tune again"
         ) from error
 
 
