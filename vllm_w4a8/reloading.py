@@ -87,7 +87,7 @@ class Reloads:
         """vLLM does not read the config of a `weights_path`, and two formats can have the same tensors."""
         config, old = self.model_config, self.stream.checkpoint
         path, config.model = config.model, self.source  # a path that is refused is not remembered
-        if path != self.source:
+        if path != self.source and "://" not in path:  # only vLLM's loader reads object storage
             fields = get_hf_file_to_dict("config.json", path, config.revision) or {}
             declared = fields.get("quantization_config")
             headers = read_headers(path, config.revision, fetch=old is not None)
