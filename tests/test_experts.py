@@ -31,9 +31,11 @@ def model(tmp_path_factory):
 
 
 @pytest.fixture(autouse=True)
-def context(model):
-    with layer_context(model, {"activations": "int8"}):
-        yield
+def activations(model, request):
+    """The option's value, with all set up that vLLM's layers need."""
+    chosen = getattr(request, "param", "int8")
+    with layer_context(model, {"activations": chosen}):
+        yield chosen
 
 
 def random(name, *shape):
@@ -104,7 +106,7 @@ class Experts:
             layer.quant_method.process_weights_after_loading(layer)
             out = torch.empty_like(self.x)
             layer.quant_method.run(layer, self.x, Chosen(self.ids, self.weights), out, None, None)
-            total += out
+            total, self.described = total + out, layer.quant_method.describe()
         return total
 
 
@@ -184,6 +186,25 @@ def test_experts_without_a_gate_take_no_room_for_one():
     assert layer.w13_qweight.numel() == layer.w2_qweight.numel() == EXPERTS * 128 * HIDDEN // 2
 
 
+@pytest.mark.parametrize("activations", ["int8", "fp8"], indirect=True)
+def test_every_format_runs_the_activations_that_were_asked_for(activations):
+    for form in sorted(FORMATS.keys() - {"w4afp8"}):  # which needs headers; `test_formats.py` has it
+        layer = Experts(form, 128)
+        assert error(layer.summed_over_ranks(), layer.expected()) < {"int8": 0.04, "fp8": 0.13}[activations]
+        assert f" x {activations.upper()} (" in layer.described
+
+
+@pytest.mark.parametrize("activations", [None], indirect=True)
+@pytest.mark.parametrize("narrow", ["gate_proj", "up_proj"])
+def test_a_static_scale_four_times_its_neighbours_does_not_clip(narrow):
+    layer = Experts("modelopt", 128)
+    for name in layer.tensors:
+        if name.endswith("input_scale") and "down" not in name:
+            layer.tensors[name] = 2 * layer.x.abs().max() / 448 / (4 if narrow in name else 1)
+    assert error(layer.summed_over_ranks(), layer.expected()) < 0.13
+    assert "FP8 (static)" in layer.described
+
+
 def test_the_router_weight_may_go_on_the_input():
     layer = Experts("gptq", 64, apply_router_weight_on_input=True, has_bias=True)
     assert error(layer.summed_over_ranks(), layer.expected()) < 0.03
@@ -204,6 +225,7 @@ def test_a_pre_quant_scale_goes_into_any_activation():
         ("awq", 1856, 8),
         ("gptq-symmetric", 1408, 8),
         ("compressed", 150, 2),
+        ("compressed-per-channel", 704, 4),
         ("gptq-act-order", 256, 2),
         ("compressed-act-order", 352, 4),
         ("modelopt-by-expert", 704, 4),
@@ -227,6 +249,7 @@ def loaded_linear(layer, form, rounded):
     [
         ("awq", 32, 10944, 8),
         ("compressed", 1, 2112, 1),
+        ("gptq-symmetric", 2112, 256, 1),
         ("compressed", 33, 150, 2),
         ("gptq-act-order", 40, 256, 2),
         ("modelopt", 8, 704, 4),

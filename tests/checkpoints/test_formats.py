@@ -192,6 +192,16 @@ def test_what_vllm_needs_as_floats_is_widened(source, tmp_path):
     assert re.findall(r"the parts of (\S+) differ", log.getvalue()) == ["model.layers.0.self_attn.qkv_proj"]
 
 
+def test_a_shared_expert_may_stay_float_and_its_gate_be_packed(tmp_path):
+    sizes = dict(moe_intermediate_size=64, shared_expert_intermediate_size=64, num_hidden_layers=1)
+    source = write_model(tmp_path / "float", "qwen2_moe", num_experts=4, num_experts_per_tok=2, **sizes)
+    form = replace(FORMATS["compressed"], targets=r"\.experts.*_proj$|shared_expert_gate$")
+    model, twin = form.write(source, tmp_path)
+    logprobs, summary = serve(model)
+    assert distance(logprobs, expected(twin)) < INT8
+    assert all(summary.layers[kind].keys() == {"unquantized"} for kind in ("routers", "shared experts"))
+
+
 @pytest.mark.parametrize(
     ("name", "style"),
     [("compressed", "{}.{}"), ("compressed", "bare"), ("gptq-act-order", "{}.{}"), ("modelopt", "{}.{}")],

@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from tests.support.compressed import quantization_config, read_tensors, write_checkpoint
+from tests.support.compressed import INT8_PER_TOKEN, quantization_config, read_tensors, write_checkpoint
 
 PROJECTIONS = r"(_proj|_mqa|\.w\d)$"
 
@@ -167,6 +167,11 @@ FORMATS = {
     "auto-round": Format(GPTQ | dict(quant_method="auto-round"), gptq, dict(signed=True)),
     "awq": Format(dict(quant_method="awq", bits=4, group_size=64, version="gemm"), awq, _ASYMMETRIC),
     "compressed": Format(quantization_config(group_size=64, symmetric=False), compressed, _ASYMMETRIC),
+    "compressed-per-channel": Format(
+        quantization_config(group_size=None, symmetric=False, inputs=INT8_PER_TOKEN),
+        compressed,
+        _ASYMMETRIC | dict(size=2**20),
+    ),
     "compressed-act-order": Format(_ORDERED, compressed, _ASYMMETRIC | dict(order=str)),
     "w4afp8": Format(dict(quant_method="w4afp8"), w4afp8, {}, r"experts.*_proj$"),
     "modelopt": Format(_MODELOPT, modelopt, dict(smooth=layer_input_of)),
