@@ -313,6 +313,13 @@ def test_another_format_with_the_same_tensors_is_refused(floats, tmp_path):
 
 
 @pytest.mark.cpu_mode
+def test_a_reload_unpickles_nothing(floats, tmp_path):
+    torch.save(read_tensors(floats[1]), tmp_path / "pytorch_model.bin")
+    with reloadable(floats[0]) as (_, reload), pytest.raises(ValueError, match="does not unpickle weights"):
+        reload(tmp_path)
+
+
+@pytest.mark.cpu_mode
 def test_layers_that_share_a_norms_output_must_keep_sharing_its_scale(tmp_path, monkeypatch):
     monkeypatch.setenv("VLLM_MLA_DISABLE", "1")
     latent = dict(q_lora_rank=None, kv_lora_rank=64, qk_nope_head_dim=32, qk_rope_head_dim=32, v_head_dim=64)

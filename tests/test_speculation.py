@@ -20,26 +20,30 @@ from tests.support.compressed import (
 from tests.support.engine import decoded_logprobs, generate
 from tests.support.formats import FORMATS
 from tests.support.models import load_reference, random_tokens, reference_logprobs, write_model
-from tests.support.plugin import distance, layer_context, model_of, w4a8_engine
+from tests.support.plugin import distance, in_new_processes, layer_context, model_of, w4a8_engine
 from vllm_w4a8.report import report
 
 PROMPTS = [random_tokens(length, seed=length) for length in (12, 20, 31, 9)]
 NEW_TOKENS, HIDDEN = 48, 256
 IN_GRAPHS = dict(dtype="bfloat16", compilation_config={"cudagraph_capture_sizes": [3, 12]})
+MTP = dict(method="mtp", num_speculative_tokens=2)
+
+_LAYER = dict(num_hidden_layers=1, first_k_dense_replace=0, n_routed_experts=4, num_experts_per_tok=2)
+_LAYER |= dict(moe_intermediate_size=128, n_group=2, topk_group=1)
+_LATENT = dict(kv_lora_rank=512, q_lora_rank=64, qk_nope_head_dim=128, qk_rope_head_dim=64, v_head_dim=128)
+_LATENT |= dict(
+    num_attention_heads=16, num_key_value_heads=16, topk_method="noaux_tc", scoring_func="sigmoid"
+)
+WITH_MTP = {"glm4_moe": _LAYER | dict(head_dim=64), "deepseek_v3": _LAYER | _LATENT}
 
 
-@pytest.fixture(scope="module")
-def checkpoints(tmp_path_factory):
-    """A one-layer GLM-4-MoE in INT4 with a BF16 draft layer that its config does not exempt, and its twin.
+def write_with_mtp(folder, architecture):
+    """A one-layer model in INT4 with a BF16 draft layer that its config does not exempt, and its twin.
 
     The draft layer is the body's own in floats, and reads only the next token's embedding. So it predicts
     what the body will, but for rounding and the first token, which it never sees: attention is kept weak.
     """
-    folder = tmp_path_factory.mktemp("mtp")
-    experts = dict(n_routed_experts=4, num_experts_per_tok=2, moe_intermediate_size=128, head_dim=64)
-    source = write_model(
-        folder / "float", "glm4_moe", num_hidden_layers=1, first_k_dense_replace=0, **experts
-    )
+    source = write_model(folder / "float", architecture, **WITH_MTP[architecture])
     tensors, embedding, output = read_tensors(source), "model.embed_tokens.weight", "self_attn.o_proj.weight"
     changes = {f"model.layers.0.{output}": tensors[f"model.layers.0.{output}"] / 10}
     changes[embedding] = torch.nn.functional.rms_norm(tensors[embedding], (HIDDEN,))
@@ -50,7 +54,9 @@ def checkpoints(tmp_path_factory):
     draft |= {"enorm.weight": torch.ones(HIDDEN), "hnorm.weight": torch.ones(HIDDEN)}
     draft |= {
         "eh_proj.weight": torch.eye(HIDDEN, 2 * HIDDEN),
+        "embed_tokens.weight": floats[embedding],
         "shared_head.norm.weight": floats["model.norm.weight"],
+        "shared_head.head.weight": floats["lm_head.weight"],
     }
     tensors = read_tensors(model) | {f"model.layers.1.{key}": t.bfloat16() for key, t in draft.items()}
     fields = json.loads((model / "config.json").read_text()) | dict(num_nextn_predict_layers=1)
@@ -61,14 +67,26 @@ def schemes(model):
     return {runs for kind in report(model).layers.values() for runs in kind}
 
 
+def load_draft(config, **speculation):
+    """As vLLM's GPU runner does, once it has the target."""
+    config.speculative_config = SpeculativeConfig(
+        target_model_config=config.model_config, target_parallel_config=config.parallel_config, **speculation
+    )
+    with set_model_tag("eagle_head"):
+        return get_model(vllm_config=config, model_config=config.speculative_config.draft_model_config)
+
+
 @pytest.mark.cpu_mode
-def test_a_bf16_draft_layer_that_the_config_forgot_predicts_the_body(checkpoints):
+@pytest.mark.parametrize("architecture", WITH_MTP)
+def test_a_bf16_draft_layer_that_the_config_forgot_predicts_the_body(tmp_path, monkeypatch, architecture):
     """CPU mode cannot speculate, but it can load the draft and call it with no attention."""
-    with w4a8_engine(checkpoints[0]) as llm:
+    monkeypatch.setenv("VLLM_MLA_DISABLE", "1")
+    model, _ = write_with_mtp(tmp_path, architecture)
+    with w4a8_engine(model) as llm:
         assert "unquantized" not in report(model_of(llm)).layers["routed experts"]
         tokens = torch.tensor(generate(llm, PROMPTS, 16))
-    with layer_context(checkpoints[0], hf_overrides={"architectures": ["Glm4MoeMTPModel"]}) as config:
-        draft, given = get_model(vllm_config=config), tokens[:, :-1].flatten()
+    with layer_context(model) as config:
+        draft, given = load_draft(config, **MTP), tokens[:, :-1].flatten()
         with set_forward_context(None, config, num_tokens=len(given)):
             hidden, _ = draft(given, torch.ones_like(given), torch.ones(len(given), HIDDEN))
         drafted = draft.compute_logits(hidden).argmax(-1)
@@ -87,34 +105,20 @@ def test_a_draft_from_another_checkpoint_is_left_to_vllm(tmp_path):
     write_checkpoint(source, json.loads((source / "config.json").read_text()), tensors)
     with layer_context(target) as config:
         get_model(vllm_config=config)
-        config.speculative_config = SpeculativeConfig(
-            method="eagle",
-            model=str(source),
-            num_speculative_tokens=2,
-            target_model_config=config.model_config,
-            target_parallel_config=config.parallel_config,
-        )
-        with set_model_tag("eagle_head"):
-            draft = get_model(vllm_config=config, model_config=config.speculative_config.draft_model_config)
+        draft = load_draft(config, method="eagle", model=str(source), num_speculative_tokens=2)
     assert schemes(draft) == {"unquantized"}
     assert torch.equal(
         draft.model.layers[0].self_attn.o_proj.bias, tensors["layers.0.self_attn.o_proj.bias"].float()
     )
 
 
-@pytest.mark.gpu
-def test_the_drafts_of_a_bf16_layer_are_accepted(checkpoints):
-    model, twin = checkpoints
-    speculation = dict(
-        speculative_config=dict(method="mtp", num_speculative_tokens=2), disable_log_stats=False
-    )
-    with w4a8_engine(model, **speculation, **IN_GRAPHS) as llm:
+def check_acceptance(folder, architecture):
+    model, twin = write_with_mtp(folder, architecture)
+    with w4a8_engine(model, speculative_config=dict(MTP), disable_log_stats=False, **IN_GRAPHS) as llm:
         continuations = generate(llm, PROMPTS, NEW_TOKENS)
         counts = {metric.name: getattr(metric, "value", None) for metric in llm.get_metrics()}
-        body, draft = (
-            report(model_of(llm)),
-            schemes(llm.llm_engine.model_executor.driver_worker.get_draft_model()),
-        )
+        body = report(model_of(llm))
+        draft = schemes(llm.llm_engine.model_executor.driver_worker.get_draft_model())
     accepted = counts["vllm:spec_decode_num_accepted_tokens"] / counts["vllm:spec_decode_num_draft_tokens"]
     # Rounding can tip a near tie, so each token is held against the float model's best after the same text.
     reference, shortfalls = load_reference(twin), []
@@ -122,10 +126,25 @@ def test_the_drafts_of_a_bf16_layer_are_accepted(checkpoints):
         logprobs = reference_logprobs(reference, prompt + tokens)[-NEW_TOKENS:]
         shortfalls.append(logprobs.amax(-1) - logprobs[range(NEW_TOKENS), tokens])
     near_best = (torch.cat(shortfalls) < 0.1).float().mean().item()
-    print(f"accepted {accepted:.3f} of the drafted tokens; {near_best:.3f} of the output is near the best")
+    print(
+        f"accepted {accepted:.3f} of the drafted tokens; {near_best:.3f} of the output is near the best",
+        flush=True,
+    )
     assert draft == {"unquantized"} and "unquantized" not in body.layers["routed experts"]
     assert body.norms_hoisted == 2 and body.moe_hand_overs == body.moe_calls > 0
     assert accepted > 0.7 and near_best > 0.95
+
+
+@pytest.mark.gpu
+def test_the_drafts_of_deepseeks_bf16_layer_are_accepted(tmp_path):
+    check_acceptance(tmp_path, "deepseek_v3")
+
+
+@pytest.mark.gpu
+def test_the_drafts_of_glms_bf16_layer_are_accepted_in_batch_invariant_mode(tmp_path, monkeypatch):
+    monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
+    (done,) = in_new_processes(check_acceptance, [(tmp_path, "glm4_moe")])
+    done.result()
 
 
 @pytest.mark.gpu

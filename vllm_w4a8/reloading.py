@@ -4,13 +4,14 @@ vLLM builds each layer again and copies the result into the tensors that compile
 A layer checks for itself that the result fits them (`method.py`). This module has what needs the whole model.
 """
 
+import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import nn
-from vllm.config import ModelConfig
+from vllm.config import VllmConfig
 from vllm.model_executor.layers.fused_moe import MoERunner, RoutedExperts
 from vllm.model_executor.model_loader.reload import weight_update_active
 from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
@@ -21,15 +22,16 @@ from .checkpoints.stream import Stream, Tensors
 from .method import RESTART, logger, methods_of
 from .model_patches.hoist import unlike_consumers
 from .options import NAME
+from .pickles import check_no_pickles
 from .vllm_internals import abandon_reload, reload_layerwise
 
 
 class Reloads:
     """Stands in for two methods of one model, from the end of its first load."""
 
-    def __init__(self, model: nn.Module, model_config: ModelConfig, stream: Stream) -> None:
-        self.model, self.model_config, self.stream = model, model_config, stream
-        self.source = model_config.model
+    def __init__(self, model: nn.Module, config: VllmConfig, stream: Stream) -> None:
+        self.model, self.config, self.stream = model, config, stream
+        self.source = config.model_config.model
         self.methods = methods_of(model)
         self.streamed = False  # tensors have come since the last reload ended
         for method in self.methods:
@@ -85,15 +87,15 @@ class Reloads:
 
     def _check_source(self) -> None:
         """vLLM does not read the config of a `weights_path`, and two formats can have the same tensors."""
-        config, old = self.model_config, self.stream.checkpoint
-        path, config.model = config.model, self.source  # a path that is refused is not remembered
-        if path != self.source and "://" not in path:  # only vLLM's loader reads object storage
-            fields = get_hf_file_to_dict("config.json", path, config.revision) or {}
-            declared = fields.get("quantization_config")
-            headers = read_headers(path, config.revision, fetch=old is not None)
-            if declared and not config.hf_overrides:
-                _check_same_schemes(old, Checkpoint(declared, headers), path)
-        config.model = self.source = path
+        new, old = copy.copy(self.config.model_config), self.stream.checkpoint
+        self.config.model_config.model = self.source  # a path that is refused is not remembered
+        if new.model != self.source and "://" not in new.model:  # only vLLM's loader reads object storage
+            check_no_pickles(new, self.config.load_config)
+            fields = get_hf_file_to_dict("config.json", new.model, new.revision) or {}
+            headers = read_headers(new.model, new.revision, fetch=old is not None)
+            if (declared := fields.get("quantization_config")) and not new.hf_overrides:
+                _check_same_schemes(old, Checkpoint(declared, headers), new.model)
+        self.config.model_config.model = self.source = new.model
 
 
 def _lora_infix(model: nn.Module) -> str:

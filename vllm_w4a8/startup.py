@@ -27,6 +27,7 @@ from .linear import W4A8LinearMethod
 from .method import W4A8Method, logger, methods_of
 from .model_patches.hoist import hoist_norms
 from .options import NAME, Options
+from .pickles import check_no_pickles
 from .reloading import Reloads
 from .report import report
 
@@ -78,6 +79,7 @@ class _Startup:
     def load_weights(self, weights: Tensors, *args: Any, **kwargs: Any) -> Any:
         if self.stream is None:
             return cast(Any, type(self.model)).load_weights(self.model, weights, *args, **kwargs)
+        check_no_pickles(self.config.model_config, self.config.load_config)  # before the first is read
         loaded = self.stream.load(self.model, weights, *args, **kwargs)
         if loaded is not None:
             _check_unquantized_tensors(self.model, set(loaded), self.config)
@@ -94,7 +96,7 @@ class _Startup:
         unhoisted = _reason_not_to_hoist(self.config, options)
         unhoisted = unhoisted or hoist_norms(self.model)
         _extend_compile_key(self.config, self.model, options)
-        Reloads(self.model, self.config.model_config, self.stream)
+        Reloads(self.model, self.config, self.stream)
         if is_local_first_rank():
             logger.info("%s%s", report(self.model), f" ({unhoisted})" if unhoisted else "")
 

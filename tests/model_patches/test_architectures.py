@@ -7,6 +7,7 @@ import torch
 from vllm import ModelRegistry
 from vllm.forward_context import set_forward_context
 from vllm.model_executor.model_loader import get_model
+from vllm.triton_utils import force_first_config
 
 from tests.support.compressed import edit_checkpoint, read_tensors
 from tests.support.engine import prompt_logprobs
@@ -146,6 +147,7 @@ def gap_from_floats(logprobs, twin):
 @pytest.mark.gpu
 def test_qwen3_5_on_cuda(tmp_path):
     """Its own norm class, and linear attention, whose large projections are INT4 too."""
+    force_first_config.install()  # tuning linear attention's kernels takes minutes
     sizes = dict(linear_num_key_heads=2, linear_num_value_heads=4)
     layers = ["linear_attention", "full_attention"]
     source = write(tmp_path / "float", "qwen3_5_moe_text", layer_types=layers, **sizes)
