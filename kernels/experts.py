@@ -179,7 +179,18 @@ def _tiled(
             hidden, variant, down_input_scale, schedule, hidden_q, row_scales, row_experts, top_k
         )
     elif not static:
-        quantize_rows(hidden, None, None, 0.0, False, None, hidden_q, row_scales, factors=row_weights)
+        quantize_rows(
+            hidden,
+            None,
+            None,
+            0.0,
+            False,
+            None,
+            hidden_q,
+            row_scales,
+            factors=row_weights,
+            used_rows=tiles[0, 1],
+        )
     second = Product(hidden_q, row_weights if static else row_scales, down, hidden, dtype, rows, tiles)
     weighted = bias is not None and variant is not None and not variant.weight_on_input
     step = plans.down_columns(slots, form) if bias is None and kept is None else form.rows

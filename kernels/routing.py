@@ -57,7 +57,7 @@ class Schedule:
 
     experts: int
     tile_rows: int  # the most in one tile
-    tiles: Tensor  # int32 [1 + most tiles, 4]: the count, then (expert, first row, rows, 0) for each
+    tiles: Tensor  # int32 [1 + most tiles, 4]: (tiles, rows), then (expert, first row, rows) for each tile
     positions: Tensor  # int32, for each slot: its row, or -1
     sources: Tensor  # int32, for each row: its token
     row_weights: (

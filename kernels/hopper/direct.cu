@@ -57,7 +57,7 @@ extern "C" __global__ __launch_bounds__(512, 2) void direct(const __grid_constan
 
 extern "C" __global__ __launch_bounds__(512, 2) void direct(const __grid_constant__ Problem p) {
   const Share share(p);
-  const Rows rows(p.x + i64(share.owner) * p.x_stride, blockDim.x);
+  Rows rows(p.x + i64(share.owner) * p.x_stride, blockDim.x);
   Cells cells(p, share);
   if (threadIdx.x < 32) {
     const Choice choice = local_choice(p, share.owner);
@@ -67,6 +67,7 @@ extern "C" __global__ __launch_bounds__(512, 2) void direct(const __grid_constan
   __syncthreads();
   const int expert = shared->experts[share.choice];
   cells.start(expert);
+  if (expert < 0) rows.skip();
   float scale = p.row_scales ? p.row_scales[max(expert, 0) * p.scale_stride] : 0;
   release_successor();
   if (!p.row_scales) rows.measure(), scale = rows.dynamic_scale();

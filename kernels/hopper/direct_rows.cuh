@@ -10,6 +10,9 @@ struct Rows {
     from = reinterpret_cast<const uint4*>(x) + row * (COLUMNS / 8);
   }
 
+  // This thread's row was never written.
+  INLINE void skip() { first = 128 * STEPS; }
+
   // Calls `use(index, bytes)` for this thread's pieces of 16 bytes. Those past the row's end are zero.
   template <int PER_PIECE, class Use>
   INLINE void for_each_piece(Use use) const {

@@ -69,14 +69,12 @@ __launch_bounds__(THREADS, RESIDENT) void gemm(const __grid_constant__ Problem p
     if (address(shared) % 1024) __trap();
     barrier_init(address(&shared->filled[threadIdx.x]), 1 + 32 * GATHER_WARPS);
     barrier_init(address(&shared->emptied[threadIdx.x]), WARPS);
-    if (SPLIT > 1 && threadIdx.x == 0) {
-      barrier_init(address(&shared->joined), 1);
-      barrier_expect(address(&shared->joined), PARTIAL_QUADS * sizeof(Quad));
-    }
+    if (SPLIT > 1 && threadIdx.x == 0) barrier_init(address(&shared->joined), 1);
     asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
   }
   if constexpr (SPLIT > 1) asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
   else __syncthreads();
+  if (SPLIT > 1 && threadIdx.x == 0) barrier_expect(address(&shared->joined), PARTIAL_QUADS * sizeof(Quad));
   if (warp >= WARPS) {
     if constexpr (MOVES_REGISTERS) asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
     if (warp == WARPS) fetch_early(p, steps);

@@ -41,7 +41,7 @@ struct Unpacker {
 };
 
 // The inner loop, for WIDTH tokens. While a unit is multiplied, the next is unpacked and the one after is loaded.
-// The last step's loads come from a stale stage, and are dropped.
+// The last step loads its own stage again, and drops that.
 template <int WIDTH>
 INLINE void multiply(Sums& sums, Unpacker& weights, Ring& ring, int steps) {
   constexpr int UNITS = Unpacker::UNITS;
@@ -58,6 +58,7 @@ INLINE void multiply(Sums& sums, Unpacker& weights, Ring& ring, int steps) {
     const u64 tokens = swizzled_operand(now.address(shared->tokens[now.stage]));
     ring.advance();
     const bool ready = barrier_passed(ring.filled(), ring.lap) || step + 1 == steps;
+    const Ring next = step + 1 == steps ? now : ring;
 #pragma unroll
     for (int unit = 0; unit < UNITS; ++unit) {
       const int s = unit / 2, h = unit % 2;
@@ -66,7 +67,7 @@ INLINE void multiply(Sums& sums, Unpacker& weights, Ring& ring, int steps) {
       mma<WIDTH>(sums[s], weights.operands[h] + 4, tokens + 2 * h + 4, true);
       mma_commit();
       if (unit + 2 == UNITS) barrier_wait_unless(ready, ring.filled(), ring.lap);
-      weights.load(unit + 2 < UNITS ? now : ring, (unit + 2) % UNITS);
+      weights.load(unit + 2 < UNITS ? now : next, (unit + 2) % UNITS);
       mma_wait<1>();
       if (!DRAINS && unit == 0) barrier_arrive_if(reports && step > 0, in_use);
       if (unit + 1 < UNITS) weights.unpack(unit + 1);

@@ -106,6 +106,7 @@ extern "C" __global__ __launch_bounds__(1024) void sort(const __grid_constant__ 
           make_int4(thread, first_row + start, min(16 * (each + (i < wider)), rows - start), 0);
     }
   }
+  if (slot == blockDim.x - 1) r.tiles->y = first_row + rows;
   if (slot < 32) r.tiles->x = __reduce_add_sync(~0u, tiles_of_width[slot]);
   __syncthreads();
 

@@ -30,6 +30,7 @@ def _quantize_rows(
     Weight: tl.tensor,
     StaticScale: tl.tensor,
     Factors: tl.tensor,
+    Count: tl.tensor,
     ColumnFactors: tl.tensor,
     Q: tl.tensor,
     Scales: tl.tensor,
@@ -48,6 +49,8 @@ def _quantize_rows(
     ARCH: tl.constexpr,
 ) -> None:
     """Pointers that are None switch their step off. The stored scales are multiplied by `Factors`."""
+    if Count is not None:
+        rows = tl.load(Count, cache_modifier=".cg")
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     column = tl.arange(0, COLUMNS)[None, :]
     inside, place = (row < rows) & (column < WIDTH), row * WIDTH + column
@@ -105,10 +108,12 @@ def quantize_rows(
     factors: Tensor | None = None,
     independent: bool = False,
     column_factors: Tensor | None = None,
+    used_rows: Tensor | None = None,
 ) -> None:
     """Fill the contiguous outputs; see `reference.rms_norm` and `reference.quantize`.
 
     `independent`: the last kernel launched is ours and wrote no input of this one, so the two run together.
+    `used_rows` holds how many rows of x count. It was written before the last kernel.
     """
     if not x.numel():
         return
@@ -118,7 +123,7 @@ def quantize_rows(
     columns = triton.next_power_of_2(width)
     rows = max(2048 // columns, 1)
     _quantize_rows[(ceil_div(count, rows),)](
-        *(x, residual, weight, static_scale, factors, column_factors),
+        *(x, residual, weight, static_scale, factors, used_rows, column_factors),
         *(q.view(torch.int8), scales, normed, total),
         *(count, int(independent), x.stride(0), 0 if residual is None else residual.stride(0), eps),
         *(width, rows, columns, plus_one, q.dtype != torch.int8),

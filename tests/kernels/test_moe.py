@@ -85,7 +85,7 @@ def test_ids_that_name_no_expert_add_nothing(backend, id_dtype, mapped):
     layer = Layer(backend, count=2)
     q, scale, routing = layer.inputs(5)
     ids = torch.tensor([[-1, -1], [2, -1], [0, 1], [4, 3], [3, 3]], dtype=id_dtype, device=k.DEVICE)
-    expert_map = torch.tensor([-1, -1, 0, 1], device=k.DEVICE) if mapped else None
+    expert_map = torch.tensor([-1, -1, 0, 1], dtype=torch.int32, device=k.DEVICE) if mapped else None
     for tile in paths(backend):
         out = layer.check(q, scale, Chosen(ids, routing.weights), tile, expert_map)
         assert out.any(1).tolist() == [False, mapped, not mapped, mapped, mapped]

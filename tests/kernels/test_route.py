@@ -25,7 +25,9 @@ def assert_sorted(schedule, chosen):
     tiles = schedule.tiles[1 : 1 + schedule.tiles[0, 0]].long()
     owners, firsts, counts, _ = tiles[tiles[:, 1].argsort()].T
     assert ((counts > 0) & (counts <= schedule.tile_rows)).all()
-    assert torch.equal(firsts, counts.cumsum(0) - counts) and counts.sum() == len(rows)
+    assert (
+        torch.equal(firsts, counts.cumsum(0) - counts) and counts.sum() == len(rows) == schedule.tiles[0, 1]
+    )
     assert torch.equal(owners.repeat_interleave(counts)[rows], ids[used].long())
     assert len(counts) == (-(-ids[used].bincount() // schedule.tile_rows)).sum()
 
