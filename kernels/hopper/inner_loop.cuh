@@ -49,7 +49,7 @@ INLINE void multiply(Sums& sums, Unpacker& weights, Ring& ring, int steps) {
 #pragma unroll
     for (int i = 0; i < SLABS * WIDTH / 2; ++i) pin(sums[i / (WIDTH / 2)][i % (WIDTH / 2)]);
   };
-  const bool reports = threadIdx.x % 32 == 0;
+  const bool reports = EVERY_LANE || threadIdx.x % 32 == 0;
   u32 in_use = 0;
   pin_sums();
 #pragma unroll 1
