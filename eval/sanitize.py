@@ -25,16 +25,13 @@ from typing import Any
 from .records import exit_with, write_record
 
 _KERNELS = Path(__file__).parents[1] / "kernels"
-_BUILDERS = 7
+_PROCESSES = 6
 _TOOLS = {  # how many processes share the cases, and the options
     # Libraries probe the driver with calls that fail. One of ours that fails raises, and so fails its case.
-    "memcheck": (
-        2,
-        ["--padding", "1024", "--destroy-on-device-error", "kernel", "--report-api-errors", "no"],
-    ),
-    "racecheck": (3, ["--racecheck-num-workers", "2"]),
-    "synccheck": (1, []),
-    "initcheck": (1, []),
+    "memcheck": (2, "--padding 1024 --destroy-on-device-error kernel --report-api-errors no"),
+    "racecheck": (3, "--racecheck-num-workers 2"),
+    "synccheck": (1, "--num-cuda-barriers 80"),  # a ring has two for each stage
+    "initcheck": (2, ""),
 }
 
 
@@ -106,11 +103,11 @@ def main() -> None:
     logs, start = arguments.output.with_suffix(""), time.monotonic()
     logs.mkdir(parents=True, exist_ok=True)
 
-    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(16) as pool:
+    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(_PROCESSES) as pool:
 
         def launch(step: str, tool: str | None, parts: int) -> Any:
             options = ["--tool", tool, "--show-backtrace", "device", "--error-exitcode", "1"]
-            prefix = [sanitizer, *options, *_TOOLS[tool][1]] if tool else []
+            prefix = [sanitizer, *options, *_TOOLS[tool][1].split()] if tool else []
 
             def one(part: int) -> Run:
                 log = logs / f"{step}-{tool or 'plain'}-{part}.log"
@@ -118,7 +115,7 @@ def main() -> None:
 
             return pool.map(one, range(parts))
 
-        builds = list(launch("build", None, _BUILDERS))
+        builds = list(launch("build", None, _PROCESSES))
         built = {name: row for build in builds for name, row in build.cases().items()}
         print(f"{len(built)} cases built in {time.monotonic() - start:.0f} s", flush=True)
         started = {tool: launch("run", tool, _TOOLS[tool][0]) for tool in arguments.tools}

@@ -10,6 +10,7 @@ import argparse
 import asyncio
 import json
 import os
+import signal
 import tempfile
 import time
 import urllib.request
@@ -97,11 +98,14 @@ def lone_answer(server: Server, salt: str) -> list[float]:
 
 
 async def under_load(server: Server, clients: Clients, count: int, seconds: float) -> list[dict[str, int]]:
-    """Run the clients, and sample the server's memory meanwhile."""
+    """Run the clients, and sample the server's memory meanwhile. Ctrl-C ends the load, but not the checks."""
     load, start, samples = asyncio.create_task(clients.run(count, seconds)), time.monotonic(), []
+    asyncio.get_running_loop().add_signal_handler(signal.SIGINT, setattr, clients, "end", 0)
     for index in range(1, _SAMPLES + 1):
-        await asyncio.sleep(start + seconds * index / _SAMPLES - time.monotonic())
+        await asyncio.wait([load], timeout=start + seconds * index / _SAMPLES - time.monotonic())
         samples.append(await asyncio.to_thread(memory, server))
+        if load.done():
+            break
     await load
     return samples
 
@@ -112,15 +116,20 @@ def soak(server: Server, cache: Path, arguments: argparse.Namespace) -> dict[str
     before = lone_answer(server, "before")
     first, files = ask(server, "compilations"), set(cache.rglob("*"))
     clients = Clients(server.url, VOCAB_SIZE, *((64, 8) if arguments.tiny else (6000, 512)))
+    start = time.monotonic()
     try:
         samples = asyncio.run(under_load(server, clients, arguments.clients, arguments.seconds))
     finally:
         print(dict(clients.counts), clients.errors.most_common(5), flush=True)
-    after, idle = lone_answer(server, "after"), metrics(server)
+    seconds = time.monotonic() - start
+    after = lone_answer(server, "after")
+    time.sleep(1)  # the metrics follow the answer
+    idle = metrics(server)
     series = {name: [sample[name] for sample in samples] for name in samples[0]}
     compiled, new_files = ask(server, "compilations"), set(cache.rglob("*")) - files
     preemptions, counts = idle.pop("num_preemptions_total"), clients.counts
     checks = {
+        "it ran its time": seconds >= arguments.seconds,
         "no failure": not counts["failed"] and counts["completed"] > 0,
         "no NaN": not counts["not_finite"],
         "cancelled requests leave nothing behind": counts["cancelled"] > 0 and not any(idle.values()),
@@ -134,6 +143,7 @@ def soak(server: Server, cache: Path, arguments: argparse.Namespace) -> dict[str
         "card": ask(server, "gpu")["card"],
         "summary": summary,
         "start_up_seconds": round(server.start_up_seconds),
+        "seconds": round(seconds),
         "requests": dict(counts) | {"preempted": int(preemptions)},
         "errors": clients.errors.most_common(10),
         "when_idle": idle,

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import math
 import random
 import time
 from collections import Counter
@@ -35,19 +36,21 @@ class Clients:
         self.longest = longest_prompt, longest_answer
         self.counts = Counter(completed=0, cancelled=0, failed=0, not_finite=0)
         self.errors: Counter[str] = Counter()
+        self.end = math.inf  # no request starts after this time
 
     async def run(self, count: int, seconds: float) -> None:
         """Clients join over the first tenth of the time, so the server also meets small batches."""
-        end = time.monotonic() + seconds
+        self.end = time.monotonic() + seconds
         async with aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0, force_close=True),
             timeout=aiohttp.ClientTimeout(_PATIENCE),
+            read_bufsize=2**20,  # a busy server sends many tokens in one event
         ) as session:
 
             async def client(number: int) -> None:
                 draw = random.Random(number)
                 await asyncio.sleep(seconds / 10 * (number / count) ** 0.5)
-                while time.monotonic() < end:
+                while time.monotonic() < self.end:
                     await self._request(session, draw)
 
             await asyncio.gather(*map(client, range(count)))
