@@ -27,9 +27,9 @@ from .records import exit_with, write_record
 _KERNELS = Path(__file__).parents[1] / "kernels"
 _PROCESSES = 6
 _TOOLS = {  # how many processes share the cases, and the options
+    "racecheck": (4, "--racecheck-num-workers 2"),
     # Libraries probe the driver with calls that fail. One of ours that fails raises, and so fails its case.
     "memcheck": (2, "--padding 1024 --destroy-on-device-error kernel --report-api-errors no"),
-    "racecheck": (3, "--racecheck-num-workers 2"),
     "synccheck": (1, "--num-cuda-barriers 80"),  # a ring has two for each stage
     "initcheck": (2, ""),
 }
@@ -110,7 +110,7 @@ def main() -> None:
             prefix = [sanitizer, *options, *_TOOLS[tool][1].split()] if tool else []
 
             def one(part: int) -> Run:
-                log = logs / f"{step}-{tool or 'plain'}-{part}.log"
+                log = logs / f"{step}-{part}.log"
                 return run(prefix, [step, folder, part, parts], log, start + arguments.seconds)
 
             return pool.map(one, range(parts))
@@ -118,7 +118,7 @@ def main() -> None:
         builds = list(launch("build", None, _PROCESSES))
         built = {name: row for build in builds for name, row in build.cases().items()}
         print(f"{len(built)} cases built in {time.monotonic() - start:.0f} s", flush=True)
-        started = {tool: launch("run", tool, _TOOLS[tool][0]) for tool in arguments.tools}
+        started = {tool: launch(tool, tool, _TOOLS[tool][0]) for tool in arguments.tools}
         (planted,) = launch("overrun", "memcheck", 1)
         runs = {tool: list(results) for tool, results in started.items()}
 
