@@ -5,7 +5,7 @@
 // rows into it, and each warp group unpacks its next operands while its last are being multiplied.
 //
 // gemm.py defines FP8, BF16, GROUP, GATED, QUANTIZED (write 8 bits with a static scale), the fields of
-// `tiles.HopperTile` in capitals, SHARED_BYTES, EVERY_LANE, and `mma` for every width.
+// `tiles.HopperTile` in capitals, SHARED_BYTES, and `mma` for every width.
 
 #include "ptx.cuh"
 #include "mma.cuh"
@@ -68,7 +68,7 @@ __launch_bounds__(THREADS, RESIDENT) void gemm(const __grid_constant__ Problem p
   if (threadIdx.x < STAGES) {
     if (address(shared) % 1024) __trap();
     barrier_init(address(&shared->filled[threadIdx.x]), 1 + 32 * GATHER_WARPS);
-    barrier_init(address(&shared->emptied[threadIdx.x]), WARPS * (EVERY_LANE ? 32 : 1));
+    barrier_init(address(&shared->emptied[threadIdx.x]), 32 * WARPS);
     if (SPLIT > 1 && threadIdx.x == 0) barrier_init(address(&shared->joined), 1);
     asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
   }

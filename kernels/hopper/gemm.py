@@ -14,9 +14,6 @@ from ..tiles import HopperTile
 from ..weights import BLOCK_COLUMNS, BLOCK_ROWS, KernelWeight, ceil_div
 from .runtime import Kernel, compile_source
 
-# One thread frees a stage for its warp. compute-sanitizer's racecheck follows that only if every lane does.
-EVERY_LANE = False
-
 
 def _mma_header(fp8: bool, widest: int) -> str:
     """An `mma` for each width. PTX lists every accumulator register, so C++ templates cannot write these."""
@@ -59,7 +56,6 @@ def build(
         **number_macros(dtype, model_dtype, group_size),
         "GATED": gated,
         "QUANTIZED": quantized,
-        "EVERY_LANE": EVERY_LANE,
         "STAGES": tile.stages(group_size),
         "SHARED_BYTES": tile.shared_bytes(group_size),
     }

@@ -49,7 +49,6 @@ INLINE void multiply(Sums& sums, Unpacker& weights, Ring& ring, int steps) {
 #pragma unroll
     for (int i = 0; i < SLABS * WIDTH / 2; ++i) pin(sums[i / (WIDTH / 2)][i % (WIDTH / 2)]);
   };
-  const bool reports = EVERY_LANE || threadIdx.x % 32 == 0;
   u32 in_use = 0;
   pin_sums();
 #pragma unroll 1
@@ -69,14 +68,14 @@ INLINE void multiply(Sums& sums, Unpacker& weights, Ring& ring, int steps) {
       if (unit + 2 == UNITS) barrier_wait_unless(ready, ring.filled(), ring.lap);
       weights.load(unit + 2 < UNITS ? now : next, (unit + 2) % UNITS);
       mma_wait<1>();
-      if (!DRAINS && unit == 0) barrier_arrive_if(reports && step > 0, in_use);
+      if (!DRAINS && unit == 0) barrier_arrive_if(step > 0, in_use);
       if (unit + 1 < UNITS) weights.unpack(unit + 1);
       else if (step + 1 < steps) weights.unpack(0), keep_here(weights.operands[0]);
     }
     in_use = now.emptied();
-    if constexpr (DRAINS) mma_wait<0>(), barrier_arrive_if(reports, in_use);
+    if constexpr (DRAINS) mma_wait<0>(), barrier_arrive_if(true, in_use);
   }
-  if constexpr (!DRAINS) mma_wait<0>(), barrier_arrive_if(reports, in_use);
+  if constexpr (!DRAINS) mma_wait<0>(), barrier_arrive_if(true, in_use);
   pin_sums();
 }
 

@@ -39,9 +39,7 @@ INLINE void barrier_wait_unless(bool passed, u32 barrier, u32 parity) {
   if (__builtin_expect(!passed, 0)) barrier_wait(barrier, parity);
 }
 
-// The whole warp calls this, so one thread can arrive for it.
 INLINE void barrier_arrive_if(bool condition, u32 barrier) {
-  __syncwarp();
   asm volatile("{ .reg .pred p; setp.ne.u32 p, %1, 0; @p mbarrier.arrive.shared::cta.b64 _, [%0]; }"
                ::"r"(barrier), "r"(u32(condition)) : "memory");
 }
