@@ -19,7 +19,7 @@ from torch import Tensor
 from tests.support import kernels as k
 from vllm_w4a8.kernels import dense, experts, ops, reference
 from vllm_w4a8.kernels.device import capability
-from vllm_w4a8.kernels.hopper import direct, gemm
+from vllm_w4a8.kernels.hopper import direct
 from vllm_w4a8.kernels.plans import Plan
 from vllm_w4a8.kernels.portable import columns, rows
 from vllm_w4a8.kernels.routing import Chosen, Logits
@@ -249,8 +249,6 @@ def _build(make: Callable[[], Call], path: Path, name: str) -> dict[str, Any]:
 def main(step: str, folder: Path, part: int, parts: int) -> None:
     """The step is "build", "overrun" or a tool. A line of JSON is printed before each case, and one after."""
     experts._cut, cases = _apart, list(enumerate(_cases()))
-    # Racecheck does not credit one lane's arrival at a barrier to the rest of its warp.
-    gemm.EVERY_LANE = step == "racecheck"
     if step != "build":
         cases = cases[-1:] if step == "overrun" else cases[:-1]
     # A tile's cases share their compiled code, so one process takes them all.
