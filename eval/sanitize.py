@@ -30,7 +30,7 @@ _TOOLS = {  # how many processes share the cases, and the options
     "racecheck": (4, "--racecheck-num-workers 2"),
     # Libraries probe the driver with calls that fail. One of ours that fails raises, and so fails its case.
     "memcheck": (2, "--padding 1024 --destroy-on-device-error kernel --report-api-errors no"),
-    "synccheck": (1, "--num-cuda-barriers 256"),  # two for each stage, in every block of a cluster
+    "synccheck": (3, "--num-cuda-barriers 256"),  # two for each stage, in every block of a cluster
     "initcheck": (2, ""),
 }
 
