@@ -14,6 +14,7 @@ from tests.support.engine import engine, prompt_logprobs
 from tests.support.models import load_reference, reference_logprobs
 from tests.support.plugin import distance, layer_context, w4a8_engine
 from tests.support.quantizer import (
+    DEVICE,
     TEMPLATE,
     config_of,
     float_model,
@@ -100,11 +101,12 @@ def test_later_layers_calibrate_on_what_the_checkpoint_computes(tmp_path, monkey
     )
     run(source, tmp_path / "out", layers="all")
     windows = torch.tensor(text_tokens(960)).view(10, 96)
-    for hidden, model in zip(
-        states[-1], (float_model(tmp_path / "out"), load_reference(source)), strict=True
-    ):
-        expected = model.model(windows).last_hidden_state.flatten(0, 1)
-        assert distance(model.model.norm(hidden[:960]), expected) < 0.015
+    bodies = float_model(tmp_path / "out").model, load_reference(source).model
+    outputs = [body(windows).last_hidden_state.flatten(0, 1) for body in bodies]
+    # Far less than quantizing changes. A GPU computes the layers in BF16, and the CPU in float32.
+    bound = distance(*outputs) * (0.4 if DEVICE.type == "cuda" else 0.1)
+    for hidden, body, expected in zip(states[-1], bodies, outputs, strict=True):
+        assert distance(body.norm(hidden[:960]), expected) < bound
 
 
 def test_correcting_for_earlier_errors_helps_on_other_text(tmp_path, monkeypatch):
