@@ -16,7 +16,7 @@ LAYERS = [
     ("kernels", "options"),
     ("columns", "checkpoints"),
     ("vllm_internals", "activations", "sites", "staging", "moe_features", "pickles", "refusals", "cpu"),
-    ("method", "linear", "lora", "modular", "moe"),
+    ("method", "expert_loading", "linear", "lora", "modular", "moe"),
     ("model_patches",),
     ("selection", "balancing", "reloading", "report", "startup"),
     ("config", "modelopt_config"),

@@ -23,6 +23,7 @@ from vllm.v1.worker.workspace import current_workspace_manager
 from .activations import attached
 from .checkpoints.scheme import Role, Scheme, Site, Stored
 from .columns import gate_up_rows, take_rows
+from .expert_loading import DOWN, GATE_UP, load_projection, local_parts
 from .kernels import ops
 from .kernels.routing import Chosen, Logits
 from .kernels.variants import Activation, Adapter, InputMap, Variant
@@ -31,12 +32,9 @@ from .method import W4A8Method, logger
 from .modular import W4A8Experts
 from .moe_features import activation_of, interleaves, need_for_router, unsupported_feature
 from .options import NAME
-from .staging import Columns, Staging, check_staged, kernel_weight, set_optional, set_parameter
+from .staging import Columns, Staging, kernel_weight, set_optional, set_parameter
 from .vllm_internals import expert_routing_tables, make_adaptable, set_input_quant_key
 
-_GATE_UP, _DOWN = "w13_", "w2_"
-# vLLM's shard ids: the matrix that each goes to, and its place among that matrix's stacked parts.
-_SHARDS = {"w1": (_GATE_UP, 0), "w3": (_GATE_UP, 1), "w2": (_DOWN, 0)}
 _BIAS = Stored("bias", Role.BIAS)
 
 _LOST_HAND_OVER = (
@@ -85,20 +83,20 @@ class W4A8MoEMethod(W4A8Method, FusedMoEMethodBase):
         if hidden_size != self.moe.hidden_dim_unpadded:
             raise ValueError(f"{NAME} does not support an all-to-all back end that pads the hidden size")
         width = intermediate_size_per_partition
-        part_rows = {_GATE_UP: [width] * (1 + self.activation.gated), _DOWN: [hidden_size]}
+        part_rows = {GATE_UP: [width] * (1 + self.activation.gated), DOWN: [hidden_size]}
         self.weight_count = num_experts * (2 + self.activation.gated) * width * hidden_size
         columns = {
-            _GATE_UP: Columns(0, hidden_size, hidden_size),
-            _DOWN: Columns(self.moe.tp_rank * width, width, self.moe.intermediate_size),
+            GATE_UP: Columns(0, hidden_size, hidden_size),
+            DOWN: Columns(self.moe.tp_rank * width, width, self.moe.intermediate_size),
         }
-        for prefix, scheme in (_GATE_UP, self.scheme), (_DOWN, self.scheme.down or self.scheme):
+        for prefix, scheme in (GATE_UP, self.scheme), (DOWN, self.scheme.down or self.scheme):
             if self.moe.has_bias:
                 scheme = replace(scheme, tensors=(*scheme.tensors, _BIAS))
-            parts = _local_parts(layer, prefix)
+            parts = local_parts(layer, prefix)
             staging = Staging(self.site.name, prefix, scheme, columns[prefix], parts, self.strict)
             # Every rank must quantize a token alike, so each keeps the input scales of all gates and ups.
-            scaled = [layer.global_num_experts] if prefix == _GATE_UP else []
-            loader = MethodType(_load, layer)
+            scaled = [layer.global_num_experts] if prefix == GATE_UP else []
+            loader = MethodType(load_projection, layer)
             staging.create(layer, [num_experts], part_rows[prefix], params_dtype, loader, scaled)
             self.stagings[prefix] = staging
         set_input_quant_key(layer, self.key)
@@ -128,9 +126,9 @@ class W4A8MoEMethod(W4A8Method, FusedMoEMethodBase):
 
     def _prepare_matrices(self, layer: Any) -> None:
         """The down matrix first, because the gate and up rows take on the order of its columns."""
-        down = self.stagings[_DOWN].take(layer)
+        down = self.stagings[DOWN].take(layer)
         assert isinstance(down.weight, Int4Weight)
-        self.prepare(layer, _DOWN, down.weight)
+        self.prepare(layer, DOWN, down.weight)
         order, factors, down_bias, down_scales = (
             down.inputs.order,
             down.inputs.factors,
@@ -138,7 +136,7 @@ class W4A8MoEMethod(W4A8Method, FusedMoEMethodBase):
             down.input_scales,
         )
         del down
-        gate_up = self.stagings[_GATE_UP].take(layer)
+        gate_up = self.stagings[GATE_UP].take(layer)
         weight, bias = gate_up.weight, gate_up.bias
         assert isinstance(weight, Int4Weight)
         if order is not None or interleaves(layer):
@@ -147,8 +145,8 @@ class W4A8MoEMethod(W4A8Method, FusedMoEMethodBase):
             bias = None if bias is None else bias.gather(1, rows.clamp(min=0)) * (rows >= 0)
         if self.plain and factors is not None:  # silu(gate) * up is linear in up, whose scales take them
             weight.scales[:, weight.rows // 2 :] *= factors[..., None]
-        self.prepare(layer, _GATE_UP, weight, gated=self.plain)
-        self.formats[_DOWN] = self.formats.pop(_DOWN)  # listed in the order in which they run
+        self.prepare(layer, GATE_UP, weight, gated=self.plain)
+        self.formats[DOWN] = self.formats.pop(DOWN)  # listed in the order in which they run
         # Experts that share a pre-quant scale now may be joined by one that does not.
         self.keep_inputs(layer, gate_up.inputs if self.balanced else gate_up.inputs.shared())
         if not self.plain:
@@ -211,7 +209,7 @@ class W4A8MoEMethod(W4A8Method, FusedMoEMethodBase):
         )
 
     def weights(self, layer: RoutedExperts) -> tuple[KernelWeight, KernelWeight]:
-        gate_up, down = (kernel_weight(layer, prefix, self.formats[prefix]) for prefix in (_GATE_UP, _DOWN))
+        gate_up, down = (kernel_weight(layer, prefix, self.formats[prefix]) for prefix in (GATE_UP, DOWN))
         return gate_up, down
 
     def scratch_bytes(self, layer: RoutedExperts, tokens: int) -> int:
@@ -256,57 +254,3 @@ class W4A8MoEMethod(W4A8Method, FusedMoEMethodBase):
     def _variant(self, layer: Any, adapter: Adapter | None) -> Variant:
         tensors = layer.gate_up_bias, layer.down_bias, layer.down_factors
         return Variant(self.activation, *tensors, layer.apply_router_weight_on_input, adapter)
-
-
-def _local_parts(layer: RoutedExperts, prefix: str) -> dict[tuple[int, str], str]:
-    """The checkpoint's projections that go into one matrix on this rank, by expert and shard id."""
-    leaves = {"w1": layer.ckpt_gate_proj_name, "w3": layer.ckpt_up_proj_name, "w2": layer.ckpt_down_proj_name}
-    logical = layer.moe_config.num_logical_experts  # redundant experts start as copies of the first ones
-    return {
-        (expert, shard): f"{layer.layer_name}.{expert % logical}.{leaves[shard]}"
-        for expert in range(layer.global_num_experts)
-        if layer.expert_map_manager.is_local_expert(expert)
-        for shard, (matrix, _) in _SHARDS.items()
-        if matrix == prefix and leaves[shard]
-    }
-
-
-def _load(
-    layer: Any,
-    param: Any,
-    loaded_weight: Tensor,
-    weight_name: str,
-    shard_id: str,
-    expert_id: int,
-    return_success: bool = False,
-) -> bool:
-    """The weight loader, for one projection of one expert. vLLM's own can only cut tensors evenly."""
-    moe, method, stored = layer.moe_config, layer.quant_method, param.stored
-    prefix, place = _SHARDS[shard_id]
-    staging, rows = method.stagings[prefix], moe.intermediate_size if prefix == _GATE_UP else moe.hidden_dim
-    local = layer.expert_map_manager.map_global_to_local(expert_id)
-    on_every_rank = stored.role is Role.INPUT_SCALE and stored.kept and prefix == _GATE_UP
-    if local != -1 or on_every_rank:
-        check_staged(param, method.site.name)
-    if local == -1:
-        if on_every_rank:
-            scale = staging.read(stored, loaded_weight, rows, f"{layer.layer_name}.{expert_id}.{shard_id}")
-            param.data[expert_id, place].copy_(scale)
-        return False
-    tensor = staging.receive(stored, loaded_weight, rows, [(expert_id, shard_id)])
-    if not stored.kept:
-        return True
-    target = param.data[expert_id if on_every_rank else local]
-    if not stored.has_rows:
-        target = target[place]
-    elif prefix == _GATE_UP and interleaves(layer):  # the two parts are halves of one interleaved matrix
-        offset = place * rows - moe.tp_rank * len(target)
-        target = target[max(offset, 0) : max(offset + rows, 0)]
-        tensor = tensor[max(-offset, 0) :][: len(target)]
-    elif prefix == _GATE_UP:
-        target, tensor = target.split(staging.part_rows)[place], tensor.chunk(moe.tp_size)[moe.tp_rank]
-    target.copy_(tensor)
-    return True
-
-
-_load.supports_moe_loading = True  # type: ignore[attr-defined]

@@ -1,7 +1,7 @@
 """Holds one of our back ends against the fastest peer at each point. A row with a failure never counts."""
 
 import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from .backends import INT4_BITS, is_ours
@@ -67,12 +67,16 @@ def floor_microseconds(row: Row, card: Row) -> float | None:
     return float(max(moved / card["gb_per_s"] / 1e3, row.get("operations", 0) / card["tops"] / 1e6))
 
 
+def time_ratio(figure: str, value: float, other: float) -> float:
+    """How many times as long the engine takes at one value of a figure as at another."""
+    more_is_better = ENGINE_FIGURES[figure][1]
+    return other / value if more_is_better else value / other
+
+
 def engine_speedup(ours: Row, others: Sequence[Row], figure: str) -> tuple[float, Row]:
     """Over the best of `others` at this figure; returns that row too."""
-    more_is_better = ENGINE_FIGURES[figure][1]
-    pick: Callable[..., Row] = max if more_is_better else min
-    best = pick(others, key=lambda row: row[figure])
-    return (ours[figure] / best[figure]) ** (1 if more_is_better else -1), best
+    best = min(others, key=lambda row: time_ratio(figure, row[figure], ours[figure]))
+    return time_ratio(figure, best[figure], ours[figure]), best
 
 
 def gaps(data: Data) -> list[str]:

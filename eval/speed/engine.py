@@ -2,8 +2,8 @@
 
 import random
 import statistics
-import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,6 +13,8 @@ from vllm.model_executor.model_loader import DefaultModelLoader, register_model_
 
 from . import model as generated
 from .backends import BACKENDS, is_ours
+from .clocks import busy_seconds, wall_seconds
+from .compare import time_ratio
 from .plan import MODELS, Job, Row
 from .processes import describe_error
 from .timing import ON_GPU, release_memory, verdict
@@ -60,11 +62,16 @@ class Benchmark:
     def measure(self) -> Iterator[Row]:
         samples = [self._sample() for _ in range(_REPEATS)]
         series = {key: [round(sample[key], 4) for sample in samples] for key in samples[0]}
-        yield (
-            self.row
-            | {key: statistics.median(values) for key, values in series.items()}
-            | {"samples": series}
-        )
+        medians = {key: statistics.median(values) for key, values in series.items()}
+        yield self.row | medians | {"samples": series} | ({"gpu_busy": self._busy(medians)} if ON_GPU else {})
+
+    def _busy(self, medians: dict[str, float]) -> Row | str:
+        """For each figure, the share of its time in which the GPU works. The rest is the host's."""
+        try:
+            alone = self._sample(busy_seconds)
+        except Exception as error:  # a machine may forbid profiling
+            return f"not measured: {describe_error(error)}"
+        return {key: round(time_ratio(key, alone[key], medians[key]), 2) for key in medians}
 
     def _start(self) -> LLM:
         model, backend = self.model, self.backend
@@ -100,17 +107,14 @@ class Benchmark:
         requests: list[Any] = [{"prompt_token_ids": prompt} for prompt in prompts]
         return list(self.llm.generate(requests, params, use_tqdm=False))
 
-    def _seconds(self, count: int, length: int, tokens: int) -> float:
-        prompts = self._prompts(count, length)
-        start = time.perf_counter()
-        self._generate(prompts, tokens)
-        return time.perf_counter() - start
+    def _sample(self, clock: Callable[[Callable[[], object]], float] = wall_seconds) -> dict[str, float]:
+        def seconds(count: int, length: int, tokens: int) -> float:
+            return clock(partial(self._generate, self._prompts(count, length), tokens))
 
-    def _sample(self) -> dict[str, float]:
         count, length = self.model.prefill
-        sample = {"prefill_tokens_per_s": count * length / self._seconds(count, length, 1)}
+        sample = {"prefill_tokens_per_s": count * length / seconds(count, length, 1)}
         for batch in (1, _BATCH):  # the difference leaves out the prompts and the first steps
-            short, long = (self._seconds(batch, self.model.prompt, 2 + n) for n in (0, self.model.generated))
+            short, long = (seconds(batch, self.model.prompt, 2 + n) for n in (0, self.model.generated))
             sample[f"batch_{batch}_ms"] = 1e3 * (long - short) / self.model.generated
         return sample
 

@@ -66,6 +66,8 @@ def engine_lines(data: Data) -> Iterator[str]:
         for name, row in rows.items():
             figures = "; ".join(f"{title}: {row[key]:.5g}" for key, (title, _) in ENGINE_FIGURES.items())
             yield f"{name}, {shape}: {figures}; weights: {row['weight_bytes'] / 2**30:.2f} GiB"
+            if "gpu_busy" in row:
+                yield f"{name}, GPU busy: {row['gpu_busy']}"
         for name in filter(is_ours, rows if peers else ()):
             memory = rows[name]["weight_bytes"] / min(peer["weight_bytes"] for peer in peers) - 1
             yield f"{name} over the best peer: {_against(rows[name], peers)}; weight memory {memory:+.1%}"

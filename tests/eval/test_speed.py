@@ -10,7 +10,7 @@ import pytest
 import torch
 from compressed_tensors.compressors.pack_quantized.helpers import unpack_from_int32
 
-from eval.speed import compare, plan, plot, processes, results, timing
+from eval.speed import clocks, compare, plan, plot, processes, results, timing
 from eval.speed.backends import BACKENDS, GROUP
 from eval.speed.summary import summary
 from eval.speed.weights import Matrix
@@ -115,3 +115,7 @@ def test_the_engine_is_held_against_the_best_peer_at_each_figure():
     peers = [{"prefill_tokens_per_s": 200, "batch_1_ms": 8}, {"prefill_tokens_per_s": 100, "batch_1_ms": 4}]
     assert compare.engine_speedup(ours, peers, "prefill_tokens_per_s") == (1.5, peers[0])
     assert compare.engine_speedup(ours, peers, "batch_1_ms") == (2, peers[1])
+
+
+def test_overlapped_kernels_count_once_toward_the_gpus_busy_time():
+    assert clocks.covered([(8, 9), (0, 4), (1, 2), (3, 6)]) == 7
