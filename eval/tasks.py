@@ -1,6 +1,7 @@
 """lm-eval's tasks on hub data or local files, and error bars for their scores."""
 
 import argparse
+import functools
 import hashlib
 import json
 from pathlib import Path
@@ -15,29 +16,32 @@ _FROM_LOSS = {"word_perplexity": np.exp, "byte_perplexity": np.exp, "bits_per_by
 Samples = dict[str, list[Any]]  # by metric, for each document: its score, or a log-likelihood and a length
 
 
+@functools.cache
+def _catalogue() -> Any:
+    from lm_eval.tasks import TaskManager
+
+    return TaskManager()
+
+
 def load_tasks(specs: list[str], folder: Path, same_examples: bool) -> dict[str, Any]:
     """lm-eval's tasks by name. `TASK=TEST[,EXAMPLES]` reads local files instead of the hub."""
-    import lm_eval.tasks
     from lm_eval.api.samplers import FirstNSampler
 
-    names = []
+    manager, wanted = _catalogue(), []
     for spec in specs:
         name, _, files = spec.partition("=")
-        if files:
-            original = next(Path(lm_eval.tasks.__file__).parent.rglob(f"{name}.yaml"), None)
-            if original is None:
-                raise SystemExit(f"lm-eval has no {name}.yaml, so that task cannot read local files")
-            name = f"{name}_local"
-            config = {"include": str(original), "task": name, "tag": []} | _local_data(
-                files.split(","), folder / name
-            )
-            (folder / f"{name}.yaml").write_text(json.dumps(config))
-        names.append(name)
-    from_hub = any("=" not in spec for spec in specs)
-    manager = lm_eval.tasks.TaskManager(include_path=str(folder), include_defaults=from_hub)
-    if unknown := [name for name in names if name not in manager.all_tasks]:
-        raise SystemExit(f"lm-eval has no task {unknown[0]}")
-    loaded = manager.load(names)["tasks"]
+        if name not in manager.all_tasks:
+            raise SystemExit(f"lm-eval has no task {name}")
+        if not files:
+            wanted.append(name)
+            continue
+        if name not in manager.all_subtasks:
+            raise SystemExit(f"{name} is a group of tasks, and only one task can read local files")
+        stem = folder / f"{name}_local"
+        config = {"include": str(manager.task_index[name].yaml_path), "task": stem.name, "tag": []}
+        wanted.append(f"{stem}.yaml")
+        Path(wanted[-1]).write_text(json.dumps(config | _local_data(files.split(","), stem)))
+    loaded = manager.load(wanted)["tasks"]
     for task in loaded.values():
         if same_examples and hasattr(task, "sampler"):
             task.sampler = FirstNSampler(task.sampler.df)
@@ -71,20 +75,20 @@ def _local_data(files: list[str], stem: Path) -> dict[str, Any]:
 
 
 def contents(task: Any) -> str:
-    """A digest of a task's documents and examples."""
+    """A digest of a task's documents, its examples, and how it words a question and an answer."""
     rows = [list(task.eval_docs), list(task.sampler.df) if hasattr(task, "sampler") else []]
+    rows.append([task.doc_to_text(rows[0][0]), task.doc_to_target(rows[0][0])])
     return hashlib.sha256(json.dumps(rows, default=str).encode()).hexdigest()
 
 
 def run(back_end: Any, task: Any, arguments: argparse.Namespace) -> dict[str, Any]:
     """A task's samples, and how many of its answers reached the limit."""
     from lm_eval import simple_evaluate
-    from lm_eval.tasks import TaskManager
 
     (logged,) = simple_evaluate(
         back_end,
         tasks=[task],
-        task_manager=TaskManager(include_defaults=False),
+        task_manager=_catalogue(),
         limit=arguments.limit,
         num_fewshot=arguments.shots,
         apply_chat_template=arguments.chat,

@@ -26,6 +26,29 @@ def test_perplexity_weighs_documents_by_length():
     assert tasks.summarize(samples, samples)["word_perplexity,none"]["value"] == pytest.approx(np.exp(2.5))
 
 
+@pytest.mark.parametrize(
+    ("name", "prompt"),
+    [
+        ("gsm8k", "Question: two?\nAnswer: 1 + 1\n#### 2\n\nQuestion: three?\nAnswer:"),
+        ("gsm8k_llama", "Given the following problem"),  # its file is called gsm8k.yaml too
+    ],
+)
+def test_local_files_get_the_prompt_of_the_task_that_is_named(tmp_path, name, prompt):
+    test, examples = tmp_path / "test.jsonl", tmp_path / "examples.jsonl"
+    test.write_text(json.dumps({"question": "three?", "answer": "#### 3"}))
+    examples.write_text(json.dumps({"question": "two?", "answer": "1 + 1\n#### 2"}))
+    (task,) = tasks.load_tasks([f"{name}={test},{examples}"], tmp_path, same_examples=True).values()
+    assert task.fewshot_context(task.eval_docs[0], 1).startswith(prompt)
+
+
+@pytest.mark.parametrize(
+    ("spec", "message"), [("gsm9k", "no task gsm9k"), ("mmlu=a.jsonl", "a group of tasks")]
+)
+def test_a_task_that_cannot_run_is_named(tmp_path, spec, message):
+    with pytest.raises(SystemExit, match=message):
+        tasks.load_tasks([spec], tmp_path, same_examples=False)
+
+
 def test_one_command_compares_a_checkpoint_with_its_model(tmp_path, capsys, monkeypatch):
     # Every expert is chosen, so that no near tie in routing adds noise.
     model = write_source(tmp_path, "mixtral", num_experts_per_tok=4, num_hidden_layers=1)
@@ -63,7 +86,7 @@ def test_one_command_compares_a_checkpoint_with_its_model(tmp_path, capsys, monk
         before["change"] == 0 != after["change"] == pytest.approx(after["value"] - before["value"], abs=2e-5)
     )
     answers = static["tasks"]["gsm8k_local"]
-    assert answers["metrics"]["exact_match,strict_match"]["documents"] == answers["cut_short"] == 3
+    assert answers["metrics"]["exact_match,strict-match"]["documents"] == answers["cut_short"] == 3
     assert f"weights {weights['kl']:.4f}, activations +" in capsys.readouterr().out
 
     measured = []
