@@ -19,6 +19,7 @@ class Backend:
     kernel: str | None = None  # vLLM's --moe-backend or --linear-backend; None is this plugin
     static: bool = False
     options: dict[str, Any] = field(default_factory=dict)  # the plugin's
+    attention: bool = False  # a model's attention projections are stored and run as its experts are
 
     @property
     def stored_bits(self) -> float:
@@ -55,7 +56,7 @@ class Backend:
             "quant_method": "compressed-tensors",
             "format": "pack-quantized" if self.weight_bits == 4 else "float-quantized",
             "config_groups": {"group_0": group},
-            "ignore": ["lm_head", r"re:.*self_attn\..*", r"re:.*mlp\.gate$"],
+            "ignore": ["lm_head", r"re:.*mlp\.gate$", *([] if self.attention else [r"re:.*self_attn\..*"])],
         }
         return {"quantization_config": config}
 
@@ -64,7 +65,12 @@ class Backend:
             return {"quantization": "w4a8_moe", "additional_config": {"w4a8_moe": self.options}}
         if not on_gpu and self.weight_bits == 16:  # CPU mode has one kernel for these
             return {}
-        return {"moe_backend" if experts else "linear_backend": self.kernel}
+        linears = not experts or (self.attention and self.weight_bits == 4)
+        return {
+            name: self.kernel
+            for name, used in (("moe_backend", experts), ("linear_backend", linears))
+            if used
+        }
 
 
 BACKENDS = {

@@ -3,6 +3,7 @@
 import random
 import statistics
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -22,7 +23,6 @@ from .vllm_setup import engine_arguments, kernels_of
 
 _BATCH = 64
 _STEP_TOKENS = 8192
-_REPEATS = 5
 _TOLERANCE = 0.45  # nats, root mean square. Rounding flips some choices of expert, so this is not small
 
 
@@ -35,7 +35,9 @@ def _weight_bytes(worker: Any) -> int:
 
 class Benchmark:
     def __init__(self, job: Job) -> None:
-        self.job, self.backend, self.model = job, BACKENDS[job.backend], MODELS[job.shapes[0]]
+        self.job, self.model = job, MODELS[job.shapes[0]]
+        self.backend = replace(BACKENDS[job.backend], attention=self.model.int4_attention)
+        self.samples: list[dict[str, float]] = []
         self.row: Row = {"shape": job.shapes[0]}
 
     def warm(self) -> None:
@@ -59,9 +61,11 @@ class Benchmark:
         self._sample()  # whatever still has to compile does so now
         release_memory()
 
+    def sample(self) -> None:
+        self.samples.append(self._sample())
+
     def measure(self) -> Iterator[Row]:
-        samples = [self._sample() for _ in range(_REPEATS)]
-        series = {key: [round(sample[key], 4) for sample in samples] for key in samples[0]}
+        series = {key: [round(sample[key], 4) for sample in self.samples] for key in self.samples[0]}
         medians = {key: statistics.median(values) for key, values in series.items()}
         yield self.row | medians | {"samples": series} | ({"gpu_busy": self._busy(medians)} if ON_GPU else {})
 

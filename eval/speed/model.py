@@ -13,7 +13,7 @@ from . import reference
 from .backends import Backend
 from .plan import Model
 from .timing import DEVICE
-from .weights import ExpertWeights, Tensors, seeded
+from .weights import ExpertWeights, Matrix, Tensors, seeded
 
 _ROPE_THETA = 1e6
 _ROUTER_GAIN = 2.0
@@ -50,7 +50,7 @@ def _head(model: Model) -> Tensor:
     return _matrix("head", model.vocabulary, model.experts.hidden)
 
 
-def _layer(model: Model, number: int) -> tuple[dict[str, Tensor], ExpertWeights]:
+def _layer(model: Model, number: int) -> tuple[dict[str, Tensor | Matrix], ExpertWeights]:
     hidden, queries, keys = (
         model.experts.hidden,
         model.heads * model.head_size,
@@ -62,9 +62,10 @@ def _layer(model: Model, number: int) -> tuple[dict[str, Tensor], ExpertWeights]
         "self_attn.k_proj": (keys, hidden, 1.0),
         "self_attn.v_proj": (keys, hidden, 1.0),
         "self_attn.o_proj": (hidden, queries, gain / 2),
-        "mlp.gate": (model.experts.number, hidden, _ROUTER_GAIN),
     }
-    linears = {name: _matrix(f"{number}.{name}", *shape) for name, shape in shapes.items()}
+    generate = Matrix.generate if model.int4_attention else _matrix
+    linears = {name: generate(f"{number}.{name}", n, k, gain=size) for name, (n, k, size) in shapes.items()}
+    linears["mlp.gate"] = _matrix(f"{number}.mlp.gate", model.experts.number, hidden, _ROUTER_GAIN)
     # The activation and the router's weights shrink the experts' output to about a third.
     return linears, ExpertWeights.generate(str(number), model.experts, 3 * gain)
 
@@ -76,8 +77,11 @@ def checkpoint(model: Model, backend: Backend) -> Tensors:
         linears, experts = _layer(model, number)
         norms = {"input_layernorm": ones, "post_attention_layernorm": ones}
         norms |= {"self_attn.q_norm": head_ones, "self_attn.k_norm": head_ones}
-        for name, tensor in (norms | linears).items():
-            yield f"model.layers.{number}.{name}.weight", tensor
+        for name, weight in (norms | linears).items():
+            for leaf, tensor in (
+                weight.stored(backend) if isinstance(weight, Matrix) else [("weight", weight)]
+            ):
+                yield f"model.layers.{number}.{name}.{leaf}", tensor
         for name, tensor in experts.stored(backend):
             yield f"model.layers.{number}.mlp.experts.{name}", tensor
     yield "model.norm.weight", ones
@@ -90,7 +94,9 @@ def logprobs(model: Model, tokens: list[int]) -> Tensor:
     x = _embedding(model)[ids[:-1]].float()
     for number in range(model.layers):
         linears, experts = _layer(model, number)
-        q, k, v, o, router = (weight.float().T for weight in linears.values())
+        q, k, v, o, router = (
+            (w.floats() if isinstance(w, Matrix) else w.float()).T for w in linears.values()
+        )
         normed = reference.rms_norm(x)
         x = x + reference.attention(normed @ q, normed @ k, normed @ v, model.head_size, _ROPE_THETA) @ o
         normed = reference.rms_norm(x)

@@ -33,6 +33,7 @@ class Model(NamedTuple):
     prefill: tuple[int, int]  # requests, and the tokens in each
     prompt: int  # tokens before decoding starts
     generated: int
+    int4_attention: bool = False  # otherwise BF16
 
 
 TINY = "tiny"  # a shape for trying the benchmark itself, in CPU mode too
@@ -58,6 +59,7 @@ MODELS = {
     "qwen3-30b": Model(MOE_SHAPES["qwen3-30b"], 48, 32, 4, 128, 151936, (32, 1024), 128, 64),
     TINY: Model(MOE_SHAPES[TINY], 2, 4, 2, 64, 512, (2, 32), 4, 4),
 }
+MODELS |= {f"{name}-int4-attention": model._replace(int4_attention=True) for name, model in MODELS.items()}
 SHAPES: dict[str, dict[str, Any]] = {
     "moe": MOE_SHAPES,
     "dense": DENSE_SHAPES,
@@ -89,7 +91,12 @@ class Job:
     folder: Path = Path()  # its own, for temporary files
 
     def __str__(self) -> str:
-        return f"{self.suite}-{self.backend}"
+        return "-".join([self.suite, self.backend, *(self.shapes if self.suite == "engine" else ())])
+
+    @property
+    def samples(self) -> int:
+        """How many it takes in turns with other jobs. A layer's time is the GPU's alone, and needs none."""
+        return 5 if self.suite == "engine" else 0
 
     @property
     def gib(self) -> float:
@@ -117,7 +124,8 @@ def make_jobs(
     jobs = [Job("card", "ceilings")] if set(suites) != {"engine"} else []
     for suite in dict.fromkeys(suites):
         names = _choose(suite, backends, _OFFERED[suite]) or tuple(DEFAULT_BACKENDS[suite])
-        sizes = _choose(suite, shapes, list(SHAPES[suite])) or tuple(s for s in SHAPES[suite] if s != TINY)
+        real = tuple(size for size in SHAPES[suite] if not size.startswith(TINY))
+        sizes = _choose(suite, shapes, list(SHAPES[suite])) or real
         if suite == "norm":
             jobs.append(Job(suite, "all", sizes, counts, names))
         elif suite == "engine":

@@ -1,9 +1,10 @@
 """Runs jobs in processes of their own: they compile side by side, and then take turns on an idle card.
 
-A job's module has a class `Benchmark(job)` with three stages:
+A job's module has a class `Benchmark(job)` with these stages:
 `warm()` fills the compilers' caches and keeps little GPU memory, so all jobs do it at once;
 `prepare()` builds and checks what will be timed, at once for as many jobs as fit in memory;
-`measure()` yields rows, while every other job waits.
+`sample()` runs `job.samples` times, in turns with those jobs, so that a host's slow spell falls on them all;
+`measure()` yields rows. In the last two, every other job waits.
 """
 
 import contextlib
@@ -125,6 +126,10 @@ def run(jobs: Sequence[Job], logs: Path, gib: float, patience: float, record: Re
         while waiting := [worker for worker in workers if worker.alive]:
             group = [waiting[place] for place in next_group([worker.job.gib for worker in waiting], gib)]
             _stage("prepare", group, patience, record)
+            for turn in range(max(worker.job.samples for worker in group)):
+                for worker in group:
+                    if turn < worker.job.samples:
+                        _stage("sample", [worker], _TURN_SECONDS, record)
             for worker in group:
                 _stage("measure", [worker], _TURN_SECONDS, record)
             for worker in group:  # not sooner: freeing a process's memory would disturb the next one's turn

@@ -32,6 +32,28 @@ def test_the_command_checks_and_times_a_layer_through_vllm(tmp_path):
     assert "vllm" in data["versions"] and "tops" in data["card"] and "--tokens 1,9" in data["command"]
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(("shape", "norms"), [("tiny", 2), ("tiny-int4-attention", 4)])
+def test_engines_are_checked_and_then_sampled_in_turns(tmp_path, shape, norms):
+    arguments = [
+        "engine",
+        "--shapes",
+        shape,
+        "--backends",
+        "ours-int8,ours-int8-unhoisted",
+        "--out",
+        tmp_path,
+    ]
+    command = [sys.executable, "-m", "eval.speed", *arguments]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    turns = ["unhoisted" in line for line in done.stdout.splitlines() if ": sample," in line]
+    assert turns == [False, True] * 5
+    rows = results.read(tmp_path)["engine"]["rows"]
+    assert [row["norms_hoisted"] for row in rows] == [norms, 0]
+    assert all(0 < row["error"] < 0.2 and len(row["samples"]["batch_1_ms"]) == 5 for row in rows)
+
+
 def test_a_late_job_is_recorded_and_stopped(tmp_path):
     rows = []
     processes.run([plan.Job("card", "ceilings")], tmp_path, 8, 0, lambda job, row: rows.append(row))
