@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+from vllm.utils.math_utils import cdiv
 from vllm.v1.attention.backend import AttentionType, MultipleOf
 from vllm.v1.attention.backends.cpu_attn import (
     CPUAttentionBackend,
@@ -89,13 +90,14 @@ class TorchAttention(CPUAttentionBackendImpl):
         windowed = 0 < self.sliding_window < length
         # Blocks that have left the window may belong to another request by now.
         first_key = max(0, first_query - self.sliding_window + 1) if windowed else 0
-        positions = torch.arange(first_key, length)
-        cached = kv_cache[blocks[positions // block_size], :, positions % block_size]
-        key, value = cached.float().transpose(0, 1)[None].chunk(2, dim=-1)
+        first_block, skipped = divmod(first_key, block_size)
+        cached = kv_cache.index_select(0, blocks[first_block : cdiv(length, block_size)]).transpose(0, 1)
+        cached = cached.to(torch.float32, memory_format=torch.contiguous_format).flatten(1, 2)
+        key, value = cached[None, :, skipped : skipped + length - first_key].chunk(2, dim=-1)
 
         mask = None
         if len(query) > 1 and (first_query > 0 or windowed):
-            distance = torch.arange(first_query, length)[:, None] - positions
+            distance = torch.arange(first_query, length)[:, None] - torch.arange(first_key, length)
             mask = (distance >= 0) & (distance < (self.sliding_window if windowed else length))
         attended = F.scaled_dot_product_attention(
             query.float().transpose(0, 1)[None],
