@@ -18,7 +18,7 @@ LAYERS = [
     ("vllm_internals", "activations", "sites", "staging", "moe_features", "pickles", "refusals", "cpu"),
     ("method", "expert_loading", "linear", "lora", "modular", "moe"),
     ("model_patches",),
-    ("selection", "balancing", "reloading", "report", "startup"),
+    ("selection", "balancing", "reloading", "reload_source", "report", "startup"),
     ("config", "modelopt_config"),
     ("demo", "inspection", "quantize", "tune", "cli"),
 ]

@@ -1,5 +1,6 @@
 """New weights, and sleep, in a model that is being served. The yardstick is a fresh start, bit for bit."""
 
+import json
 import re
 import shutil
 from contextlib import contextmanager
@@ -178,12 +179,12 @@ def test_a_4_bit_checkpoint_is_replaced_under_cuda_graphs(floats, tmp_path):
 
 @contextmanager
 def reloadable(checkpoint, options=None, **arguments):
-    """Yield a model with no engine, and vLLM's reload for it: from a folder, or from a dict of tensors."""
+    """Yield a model with no engine, and its reload: of a folder, a dict of tensors, or its own path."""
     with layer_context(checkpoint, options, **arguments) as config:
         model = get_model(vllm_config=config)
 
-        def reload(source):
-            given = (source.items(), None) if isinstance(source, dict) else (None, str(source))
+        def reload(source=None):
+            given = (source.items(), None) if isinstance(source, dict) else (None, source and str(source))
             reload_weights(config, model, *given, is_checkpoint_format=True)
 
         yield model, reload
@@ -301,22 +302,75 @@ def test_an_input_order_cannot_appear(floats, tmp_path):
         reload(ordered)
 
 
+def redeclared(source, folder, files):
+    """A copy of a checkpoint whose quantization config is where `files` puts it."""
+    shutil.copytree(source, folder)
+    config = json.loads((source / "config.json").read_text())
+    for name, fields in ({"config": {}} | files(config.pop("quantization_config"))).items():
+        (folder / f"{name}.json").write_text(json.dumps(config | fields if name == "config" else fields))
+    return folder
+
+
+@pytest.fixture(scope="module")
+def gptq_versions(floats, tmp_path_factory):
+    return [FORMATS[name].write(floats[0], tmp_path_factory.mktemp(name))[0] for name in ("gptq", "gptq-v2")]
+
+
 @pytest.mark.cpu_mode
-def test_another_format_with_the_same_tensors_is_refused(floats, tmp_path):
-    first, second = (FORMATS[name].write(floats[0], tmp_path / name)[0] for name in ("gptq", "gptq-v2"))
-    with reloadable(first) as (model, reload):
-        before = parameters(model)
-        for _ in range(2):
+def test_another_format_is_refused_before_anything_is_written(floats, gptq_versions, tmp_path):
+    first, second = gptq_versions
+    places = {
+        "file": lambda declared: {"hf_quant_config": declared},
+        "text": lambda declared: {"config": {"text_config": {"quantization_config": declared}}},
+        "compression": lambda declared: {"config": {"compression_config": declared}},
+    }
+    others = [second, second, floats[1], *(redeclared(second, tmp_path / k, v) for k, v in places.items())]
+    served = shutil.copytree(first, tmp_path / "served")
+    arguments = dict(hf_overrides={"max_position_embeddings": 1024}, revision="pinned", model_weights="kept")
+    with reloadable(served, **arguments) as (model, reload):
+        before, source = parameters(model), model.model.vllm_config.model_config
+        for other in others:
             with pytest.raises(ValueError, match="otherwise than the first checkpoint"):
-                reload(second)
+                reload(other)
+            assert (source.model, source.revision, source.model_weights) == (str(served), "pinned", "kept")
+        shutil.copytree(second, served, dirs_exist_ok=True)
+        with pytest.raises(ValueError, match="otherwise than the first checkpoint"):
+            reload()
+        assert differing(model, before) == []
+        reload(read_tensors(first))  # tensors that do not come from that folder
+        reload(redeclared(first, tmp_path / "bare", lambda _: {}))
     assert differing(model, before) == []
 
 
 @pytest.mark.cpu_mode
-def test_a_reload_unpickles_nothing(floats, tmp_path):
-    torch.save(read_tensors(floats[1]), tmp_path / "pytorch_model.bin")
-    with reloadable(floats[0]) as (_, reload), pytest.raises(ValueError, match="does not unpickle weights"):
+def test_a_config_that_the_user_corrected_stays_corrected(gptq_versions, tmp_path):
+    first, second = gptq_versions
+    mislabelled = shutil.copytree(second, tmp_path / "mislabelled")
+    shutil.copy(first / "config.json", mislabelled)
+    right = json.loads((second / "config.json").read_text())["quantization_config"]
+    with reloadable(mislabelled, hf_overrides={"quantization_config": right}) as (model, reload):
+        before = parameters(model)
+        for source in None, second:
+            reload(source)
+            assert differing(model, before) == []
+
+
+@pytest.mark.cpu_mode
+def test_a_float_engine_takes_a_folder_only_of_float_safetensors(floats, packed, tmp_path):
+    served = shutil.copytree(floats[0], tmp_path / "served")
+    with reloadable(served) as (model, reload):
+        before = parameters(model)
+        with pytest.raises(ValueError, match="otherwise than the first checkpoint"):
+            reload(redeclared(packed[1], tmp_path / "bare", lambda _: {}))
+        (served / "model.safetensors").unlink()
+        for folder in served, tmp_path:
+            torch.save(read_tensors(floats[1]), folder / "pytorch_model.bin")
+            with pytest.raises(ValueError, match="does not unpickle weights"):
+                reload(folder)
+        assert differing(model, before) == []
+        shutil.copy(floats[1] / "model.safetensors", tmp_path)
         reload(tmp_path)
+        assert differing(model, before)
 
 
 @pytest.mark.cpu_mode

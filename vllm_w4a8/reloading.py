@@ -4,7 +4,6 @@ vLLM builds each layer again and copies the result into the tensors that compile
 A layer checks for itself that the result fits them (`method.py`). This module has what needs the whole model.
 """
 
-import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -14,15 +13,12 @@ from torch import nn
 from vllm.config import VllmConfig
 from vllm.model_executor.layers.fused_moe import MoERunner, RoutedExperts
 from vllm.model_executor.model_loader.reload import weight_update_active
-from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
 
-from .checkpoints.checkpoint import Checkpoint
-from .checkpoints.headers import read_headers
 from .checkpoints.stream import Stream, Tensors
 from .method import RESTART, logger, methods_of
 from .model_patches.hoist import unlike_consumers
 from .options import NAME
-from .pickles import check_no_pickles
+from .reload_source import ReloadSource
 from .vllm_internals import abandon_reload, reload_layerwise
 
 
@@ -30,8 +26,8 @@ class Reloads:
     """Stands in for two methods of one model, from the end of its first load."""
 
     def __init__(self, model: nn.Module, config: VllmConfig, stream: Stream) -> None:
-        self.model, self.config, self.stream = model, config, stream
-        self.source = config.model_config.model
+        self.model, self.stream = model, stream
+        self.source = ReloadSource(config, stream.checkpoint)
         self.methods = methods_of(model)
         self.streamed = False  # tensors have come since the last reload ended
         for method in self.methods:
@@ -44,7 +40,7 @@ class Reloads:
         """A weight update calls this once for each chunk."""
         with self.guard():
             if not self.streamed:
-                self._check_source()
+                self.source.check(weights)
                 self.stream.expert_infix = _lora_infix(self.model)
                 if self.methods and weight_update_active():
                     _check_experts_have_not_moved(self.model)
@@ -85,29 +81,11 @@ class Reloads:
         for method in self.methods:
             method.forget_reload()
 
-    def _check_source(self) -> None:
-        """vLLM does not read the config of a `weights_path`, and two formats can have the same tensors."""
-        new, old = copy.copy(self.config.model_config), self.stream.checkpoint
-        self.config.model_config.model = self.source  # a path that is refused is not remembered
-        if new.model != self.source and "://" not in new.model:  # only vLLM's loader reads object storage
-            check_no_pickles(new, self.config.load_config)
-            fields = get_hf_file_to_dict("config.json", new.model, new.revision) or {}
-            headers = read_headers(new.model, new.revision, fetch=old is not None)
-            if (declared := fields.get("quantization_config")) and not new.hf_overrides:
-                _check_same_schemes(old, Checkpoint(declared, headers), new.model)
-        self.config.model_config.model = self.source = new.model
-
 
 def _lora_infix(model: nn.Module) -> str:
     """Once LoRA has wrapped the experts, vLLM passes over their tensors unless they have PEFT's names."""
     experts = (layer for layer in model.modules() if isinstance(layer, RoutedExperts))
     return next((layer.lora_base_layer_prefix for layer in experts), "")
-
-
-def _check_same_schemes(old: Checkpoint | None, new: Checkpoint, path: str) -> None:
-    for module in new.modules:
-        if new.scheme_of(module) != (old and old.scheme_of(module)):
-            raise ValueError(f"{NAME}: {path} stores {module} otherwise than the first checkpoint. {RESTART}")
 
 
 def _check_experts_have_not_moved(model: nn.Module) -> None:
