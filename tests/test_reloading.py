@@ -10,6 +10,7 @@ import pytest
 import torch
 from vllm.compilation.counter import compilation_counter
 from vllm.model_executor.model_loader import get_model
+from vllm.model_executor.model_loader.reload import start_reload
 from vllm.model_executor.model_loader.reload.inplace import reload_weights
 
 from tests.support.compressed import (
@@ -32,6 +33,7 @@ PROMPTS = [random_tokens(length, seed=length) for length in (5, 19)]
 SHAPE = dict(mlp_only_layers=[0], num_experts=4, attention_bias=True)
 LAYER = "model.layers.1"
 EXPERT, O_PROJ = f"{LAYER}.mlp.experts.2.up_proj", f"{LAYER}.self_attn.o_proj"
+K_PROJ = f"{LAYER}.self_attn.k_proj"
 
 
 @pytest.fixture(scope="module")
@@ -239,6 +241,10 @@ def test_an_engine_may_start_with_dummy_weights(request, kind):
     assert differing(model, expected) == []
 
 
+def without(tensors, ending):
+    return {key: tensor for key, tensor in tensors.items() if not key.endswith(ending)}
+
+
 def with_uneven_scales(checkpoint):
     tensors = read_tensors(checkpoint)
     return tensors | {
@@ -251,7 +257,9 @@ def test_a_bad_reload_is_named_and_the_next_one_repairs_it(packed):
     tensors, expected = read_tensors(packed[1]), parameters(load_model(packed[1]))
     scale, norm = f"{EXPERT}.weight_scale", f"{LAYER}.input_layernorm.weight"
     faults = {
-        f"the checkpoint lacks {scale}": {key: tensor for key, tensor in tensors.items() if key != scale},
+        f"the checkpoint lacks {scale}": without(tensors, scale),
+        f"the checkpoint lacks {K_PROJ}.bias": without(tensors, f"{K_PROJ}.bias"),
+        "the checkpoint lacks model.layers.0.self_attn.q_proj.bias": without(tensors, ".bias"),
         f"{scale}: expected floats": tensors | {scale: torch.ones(3, 3)},
         f"{norm}: it holds NaN": tensors | {norm: tensors[norm] * torch.nan},
         f"{O_PROJ} are too uneven to fold": with_uneven_scales(packed[1]),
@@ -265,6 +273,31 @@ def test_a_bad_reload_is_named_and_the_next_one_repairs_it(packed):
         assert differing(model, expected) == []
         with pytest.raises(ValueError, match="after it was packed"):
             model.load_weights([(scale, tensors[scale])])
+
+
+@pytest.mark.cpu_mode
+def test_an_update_that_broke_off_leaves_nothing_to_the_next(floats):
+    old, new = (read_tensors(checkpoint) for checkpoint in floats)
+    with reloadable(floats[1]) as (model, reload):
+        expected = parameters(model)
+        with pytest.raises(ValueError, match=re.escape(f"lacks {K_PROJ}.bias")):
+            reload(without(old, f"{K_PROJ}.bias"))
+        for source in new, floats[1]:
+            start_reload(model)
+            model.load_weights((k, t) for k, t in old.items() if "v_proj" in k or ".experts.3." in k)
+            reload(source)
+            assert differing(model, expected) == []
+
+
+@pytest.mark.cpu_mode
+def test_part_of_a_fused_projection_is_missed(floats, tmp_path):
+    with pytest.raises(ValueError, match=re.escape(f"lacks {K_PROJ}.bias")):
+        load_model(edit_checkpoint(floats[0], tmp_path, {f"{K_PROJ}.bias": None}))
+    with (
+        reloadable(floats[0], {"attention_bits": 16}) as (_, reload),
+        pytest.raises(ValueError, match=re.escape(f"lack {LAYER}.self_attn.qkv_proj.weight.k")),
+    ):
+        reload(without(read_tensors(floats[1]), f"{K_PROJ}.weight"))
 
 
 @pytest.mark.cpu_mode

@@ -28,7 +28,7 @@ from .method import W4A8Method, logger, methods_of
 from .model_patches.hoist import hoist_norms
 from .options import NAME, Options
 from .pickles import check_no_pickles
-from .reloading import Reloads
+from .reloading import Reloads, check_bias
 from .report import report
 
 
@@ -120,13 +120,11 @@ def _check_unquantized_tensors(model: nn.Module, loaded: set[str], config: VllmC
     is_draft = config.speculative_config is not None and backends.model_tag != "backbone"
     for name, layer in model.named_modules():
         method = getattr(layer, "quant_method", None)
-        if isinstance(method, W4A8LinearMethod) and layer.bias is not None and f"{name}.bias" not in loaded:
-            raise ValueError(f"{NAME}: the checkpoint lacks {name}.bias. {REMEDY}")
+        if isinstance(method, W4A8LinearMethod):
+            check_bias(layer, came=f"{name}.bias" in loaded)
         # Ours check for themselves, part by part. A draft is lent its target's embedding and head later.
         if isinstance(method, W4A8Method) or (is_draft and isinstance(layer, VocabParallelEmbedding)):
             loaded.update(f"{name}.{key}" for key, _ in layer.named_parameters())
-            if hasattr(layer, "pop_missing_shards"):
-                layer.pop_missing_shards()
     aliases = dict(model.named_parameters(remove_duplicate=False))  # a parameter loads under any of its names
     filled = {id(aliases[name]) for name in loaded if name in aliases}
     loaded.update(name for name, parameter in aliases.items() if id(parameter) in filled)

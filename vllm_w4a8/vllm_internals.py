@@ -80,6 +80,23 @@ def reload_layerwise(model: nn.Module) -> None:
         del model._ckpt_param_names
 
 
+def take_reload_start(model: nn.Module) -> bool:
+    """Whether vLLM has begun a reload of the whole model since the last call.
+
+    It tells no one, but marks every module. One without tensors has no use for its mark, so we take that.
+    """
+    empty = next(layer for layer in model.modules() if not layerwise.get_layer_tensors(layer))
+    info = layerwise.get_layerwise_info(empty)
+    started = info.can_load()
+    info.reset()
+    return started
+
+
+def reload_has_brought(layer: nn.Module, name: str) -> bool:
+    """Whether any part of this parameter has come, for a layer that is being reloaded."""
+    return any(loaded == name for loaded, _ in layerwise.get_layerwise_info(layer).loaded_weights)
+
+
 def abandon_reload(model: nn.Module) -> None:
     """Give every layer that is being reloaded its tensors back, and drop what has come for it."""
     for layer in model.modules():
