@@ -1,15 +1,48 @@
-"""LoRA on the experts. vLLM's kernels make both corrections from 16-bit inputs, and ours add them."""
+"""What LoRA needs from us: a warning where adapters may not fit, and the experts' corrections.
+
+vLLM's kernels make both of those from 16-bit inputs, and ours add them.
+"""
 
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from vllm.model_executor.layers.fused_moe.experts.lora_context import MoELoRAContext
 from vllm.model_executor.layers.fused_moe.experts.lora_experts_mixin import LoRAExpertsMixin
 
+from .checkpoints.awq import Awq
+from .checkpoints.checkpoint import Checkpoint
+from .checkpoints.scheme import Role, Scheme
 from .kernels.routing import Chosen
 from .kernels.variants import Adapter
+from .method import logger, methods_of
 from .moe_features import interleaves
+from .options import NAME
+
+
+def warn_of_smoothing(model: nn.Module, checkpoint: Checkpoint) -> None:
+    """No config says that it was smoothed, nor an adapter what it was trained on. So we cannot refuse."""
+    if sign := _sign_of_smoothing(model, checkpoint):
+        logger.warning(
+            "%s: this checkpoint has %s, so it was probably smoothed: its norms and up projections give "
+            "rescaled channels, and only its own weights make up for that. A LoRA adapter trained on the "
+            "original model gives WRONG output here. Use adapters trained on this checkpoint, merge the "
+            "adapter before quantizing, or serve a checkpoint that is not smoothed.",
+            *(NAME, sign),
+        )
+
+
+def _sign_of_smoothing(model: nn.Module, checkpoint: Checkpoint) -> str | None:
+    """By the stored schemes: the option "activations" can drop static scales, but not undo the smoothing."""
+    modules = (module for method in methods_of(model) for module in checkpoint.modules_of(method.site))
+    for scheme in map(checkpoint.scheme_of, modules):
+        if not isinstance(scheme, Scheme):
+            continue
+        if isinstance(checkpoint.format, Awq) or scheme.kept(Role.FACTORS):
+            return "AWQ weights"
+        if scheme.static_input and scheme.activation_dtype == torch.int8:
+            return "static INT8 input scales"
+    return None
 
 
 def expert_adapter(

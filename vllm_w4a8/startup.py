@@ -24,6 +24,7 @@ from .balancing import check_experts_can_move
 from .checkpoints.checkpoint import REMEDY
 from .checkpoints.stream import Stream, Tensors
 from .linear import W4A8LinearMethod
+from .lora import warn_of_smoothing
 from .method import W4A8Method, logger, methods_of
 from .model_patches.hoist import hoist_norms
 from .options import NAME, Options
@@ -99,6 +100,8 @@ class _Startup:
         Reloads(self.model, self.config, self.stream)
         if is_local_first_rank():
             logger.info("%s%s", report(self.model), f" ({unhoisted})" if unhoisted else "")
+            if self.config.lora_config and self.stream.checkpoint:
+                warn_of_smoothing(self.model, self.stream.checkpoint)
 
 
 def _reason_not_to_hoist(config: VllmConfig, options: Options) -> str | None:
