@@ -5,9 +5,11 @@ import re
 import pytest
 import torch
 import vllm
+from vllm.model_executor.model_loader import get_model_cls
+from vllm.model_executor.model_loader.tensorizer import TensorizerConfig, init_tensorizer_model
 
 from tests.support.models import write_model
-from tests.support.plugin import engine_config, load_model
+from tests.support.plugin import engine_config, layer_context, load_model
 from vllm_w4a8 import refusals
 
 pytestmark = pytest.mark.cpu_mode
@@ -55,6 +57,15 @@ def test_a_feature_that_does_not_work_is_named(model, monkeypatch, arguments, en
         monkeypatch.setenv(name, value)
     with pytest.raises((ValueError, NotImplementedError), match=re.escape(f"does not support {feature}")):
         load_model(model, **arguments)
+
+
+def test_tensorizer_is_refused_only_for_a_model_that_vllm_serialized(model):
+    with layer_context(model, load_format="tensorizer") as config:
+        refusals.check_engine(config, reference=False)
+        saved = TensorizerConfig(tensorizer_uri=str(model / "model.tensors"))
+        saved.model_class, saved.hf_config = get_model_cls(config.model_config), config.model_config.hf_config
+        with pytest.raises(ValueError, match="tensorizer for a model that vLLM serialized"):
+            init_tensorizer_model(saved, config)
 
 
 @pytest.mark.parametrize(

@@ -21,6 +21,7 @@ FUNCTIONS = {
     f"{_RUNNER}:MoERunner._forward_impl": f"self, {_OP_INPUTS}",
     f"{_MOE}:RoutedExperts._expert_routing_tables": "self",
     f"{_RELOAD}.layerwise:_place_kernel_tensors": "layer, info",
+    "vllm.model_executor.model_loader.tensorizer:_NoInitOrTensorImpl.context_manager": "",
     f"{_EXPERTS}._supports_current_device": None,
     f"{_EXPERTS}._supports_no_act_and_mul": None,
     f"{_EXPERTS}._supports_quant_scheme": None,

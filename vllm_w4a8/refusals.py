@@ -42,10 +42,13 @@ def check_card(capability: int, activations: torch.dtype) -> None:
 
 def check_engine(config: VllmConfig, reference: bool) -> None:
     """For an engine with a layer that the plugin's own kernels, or its `reference`, will run."""
+    from .vllm_internals import builds_serialized_model  # not for every process that checks the version
+
     offload, parallel, invariant = config.offload_config, config.parallel_config, envs.VLLM_BATCH_INVARIANT
     transfer = config.weight_transfer_config and config.weight_transfer_config.backend
     load_format = config.load_config.load_format
     graphs = config.compilation_config.cudagraph_mode != CUDAGraphMode.NONE
+    serialized = load_format == "tensorizer" and builds_serialized_model()
     refused = {
         '"kernels": "reference" in CUDA graphs; add --enforce-eager': reference and graphs,
         'VLLM_BATCH_INVARIANT with "kernels": "reference"': invariant and reference,
@@ -57,6 +60,7 @@ def check_engine(config: VllmConfig, reference: bool) -> None:
         "VLLM_RELOAD_MODE=direct; leave it unset": envs.VLLM_RELOAD_MODE == "direct",
         f"the weight transfer back end {transfer!r}; use 'nccl' or 'ipc'": transfer in _IN_PLACE_TRANSFERS,
         f"--load-format {load_format}": load_format in _PROCESSED_FORMATS,
+        "--load-format tensorizer for a model that vLLM serialized; load the checkpoint itself": serialized,
     }
     for feature, present in refused.items():
         if present:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from vllm import _custom_ops
 from vllm.model_executor.layers.fused_moe.modular_kernel import FusedMoEExpertsModular
 from vllm.model_executor.layers.fused_moe.runner import moe_runner
+from vllm.model_executor.model_loader import tensorizer
 from vllm.model_executor.model_loader.reload import layerwise
 
 cutlass_scaled_mm = _custom_ops.cutlass_scaled_mm
@@ -72,6 +73,11 @@ def forbid_weight_shortcut(linear: nn.Module) -> None:
     """DeepSeek's fused projection bypasses its method on Hopper if it saw a bfloat16 `weight` being made."""
     if hasattr(linear, "_use_min_latency_gemm"):
         vars(linear)["_use_min_latency_gemm"] = False
+
+
+def builds_serialized_model() -> bool:
+    """Whether tensorizer will fill the model that is being built, with no weight loader or post-load step."""
+    return tensorizer._NoInitOrTensorImpl.is_active.get()
 
 
 def reload_layerwise(model: nn.Module) -> None:
