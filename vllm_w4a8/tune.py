@@ -21,13 +21,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def tunable_layers(model: "nn.Module") -> "dict[Layer, int]":
     """Each distinct INT4 layer, with the number of its experts that a token visits."""
-    from .method import W4A8Method
+    from .method import methods_of
+    from .moe import W4A8MoEMethod
 
     layers = {}
-    for module in model.modules():
-        method = getattr(module, "quant_method", None)
-        if isinstance(method, W4A8Method) and (formats := tuple(method.formats.values())):
-            layers[formats] = min(getattr(module, "top_k", 1), formats[0].experts)
+    for method in methods_of(model):
+        if formats := tuple(method.formats.values()):
+            top_k = method.moe.experts_per_token if isinstance(method, W4A8MoEMethod) else 1
+            layers[formats] = min(top_k, formats[0].experts)
     return layers
 
 
