@@ -1,13 +1,14 @@
 """`vllm-w4a8 inspect`, against what start-up really does."""
 
 import json
+import re
 import subprocess
 import sys
 
 import pytest
 import torch
 
-from tests.support.compressed import edit_checkpoint
+from tests.support.compressed import edit_checkpoint, read_tensors, write_checkpoint
 from tests.support.formats import FORMATS
 from tests.support.models import write_model
 from tests.support.plugin import load_model
@@ -68,6 +69,30 @@ def test_a_damaged_checkpoint_will_not_serve(gptq, tmp_path, capsys, removed, ad
     with pytest.raises(SystemExit, match="1"):
         main(["inspect", str(edit_checkpoint(gptq, tmp_path, changes, added))])
     assert message in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("removed", "fields", "message"),
+    [
+        (r"1\.self_attn\.k_proj", {}, "lacks model.layers.1.self_attn.k_proj"),
+        (r"layers\.1\.", {}, "lacks layer 1"),
+        ("up_proj", {}, "lacks model.layers.0.mlp.experts.0.up_proj"),
+        ("^$", dict(moe_intermediate_size=192), "128 rows, but the model's config gives 192"),
+    ],
+)
+def test_the_tensors_are_held_against_the_config(gptq, tmp_path, removed, fields, message):
+    tensors = {name: tensor for name, tensor in read_tensors(gptq).items() if not re.search(removed, name)}
+    config = json.loads((gptq / "config.json").read_text()) | fields
+    assert message in forecast(str(write_checkpoint(tmp_path, config, tensors))).problem
+
+
+def test_a_layer_of_vllms_needs_its_scale(source, tmp_path):
+    name = "model.layers.0.self_attn.o_proj"
+    model, _ = FORMATS["w4afp8"].write(source, tmp_path)
+    weight = {f"{name}.weight": torch.zeros(256, 256, dtype=torch.float8_e4m3fn)}
+    assert (
+        f"weight scale of {name}" in forecast(str(edit_checkpoint(model, tmp_path / "fp8", weight))).problem
+    )
 
 
 def test_shards_that_are_missing_or_elsewhere_are_named(gptq, tmp_path):

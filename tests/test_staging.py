@@ -115,3 +115,15 @@ def test_a_truncated_shard_is_named(checkpoints, tmp_path, kind):
     shard.write_bytes(shard.read_bytes()[:-100])
     with pytest.raises(ValueError, match=r"model\.safetensors is missing, truncated or damaged"):
         load_model(tmp_path)
+
+
+@pytest.mark.cpu_mode
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [("experts.99.up_proj.weight", "one more expert"), ("experts.0.up_proj.bias", "has no such bias")],
+)
+def test_a_float_checkpoints_surplus_for_the_experts_is_named(checkpoints, tmp_path, name, message):
+    with pytest.raises(ValueError, match=message):
+        load_model(
+            edit_checkpoint(checkpoints["float"], tmp_path, {}, {f"{LAYER}.mlp.{name}": torch.ones(128)})
+        )

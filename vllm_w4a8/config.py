@@ -22,18 +22,26 @@ class W4A8Config(QuantizationConfig):
         self.declared = quantization_config
         self._open({})
 
-    def _open(self, headers: dict[str, Any]) -> None:
+    def _open(self, headers: dict[str, Any], model_type: str = "") -> None:
         from .checkpoints.checkpoint import Checkpoint
 
-        self.checkpoint = None if self.declared is None else Checkpoint(self.declared, headers)
+        self.checkpoint = None if self.declared is None else Checkpoint(self.declared, headers, model_type)
+        blocked = self.checkpoint and self.checkpoint.block_scheme()
+        if blocked and "weight_block_size" in blocked.config:  # some models lay out fused projections by it
+            self.weight_block_size = blocked.config["weight_block_size"]
 
     def maybe_update_config(
         self, model_name: str, hf_config: Any = None, revision: str | None = None
     ) -> None:
         """Read the tensors' headers. For a float checkpoint that only checks the files already here."""
+        from .checkpoints.config_files import older_config
         from .checkpoints.headers import read_headers
 
-        self._open(read_headers(model_name, revision, fetch=self.declared is not None))
+        self.declared = self.declared or older_config(
+            model_name, revision, fetch=False
+        )  # vLLM has fetched it
+        model_type = hf_config.get_text_config().model_type if hf_config else ""
+        self._open(read_headers(model_name, revision, fetch=self.declared is not None), model_type)
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "W4A8Config":
@@ -92,4 +100,4 @@ class W4A8Config(QuantizationConfig):
         return cache.config.get("kv_cache_scheme") if cache else None
 
     def has_blocked_weights(self) -> bool:
-        return self.checkpoint is not None and self.checkpoint.has_blocked_weights()
+        return self.checkpoint is not None and self.checkpoint.block_scheme() is not None

@@ -5,6 +5,7 @@ from typing import Any
 from torch import Tensor
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 
+from .checkpoints.checkpoint import damaged
 from .checkpoints.scheme import Role
 from .moe_features import interleaves
 from .staging import check_staged
@@ -38,6 +39,9 @@ def load_projection(
 ) -> bool:
     """The weight loader, for one projection of one expert. vLLM's own can only cut tensors evenly."""
     moe, method, stored = layer.moe_config, layer.quant_method, param.stored
+    if loaded_weight.ndim == 3:
+        _load_stack(layer, param, loaded_weight, weight_name, shard_id)
+        return True
     prefix, place = _SHARDS[shard_id]
     staging, rows = method.stagings[prefix], moe.intermediate_size if prefix == GATE_UP else moe.hidden_dim
     local = layer.expert_map_manager.map_global_to_local(expert_id)
@@ -63,6 +67,15 @@ def load_projection(
         target, tensor = target.split(staging.part_rows)[place], tensor.chunk(moe.tp_size)[moe.tp_rank]
     target.copy_(tensor)
     return True
+
+
+def _load_stack(layer: Any, param: Any, stack: Tensor, weight_name: str, shard_id: str) -> None:
+    """Llama 4's loader passes all of this rank's experts at once."""
+    experts = [e for e in range(layer.global_num_experts) if layer.expert_map_manager.is_local_expert(e)]
+    if len(stack) != len(experts):
+        damaged(f"{weight_name} has {len(stack)} experts for a rank that holds {len(experts)}")
+    for expert, matrix in zip(experts, stack, strict=True):
+        load_projection(layer, param, matrix, weight_name, shard_id, expert)
 
 
 load_projection.supports_moe_loading = True  # type: ignore[attr-defined]

@@ -14,7 +14,7 @@ from vllm.model_executor.layers.quantization.base_config import QuantizationConf
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 from vllm.platforms import current_platform
 
-from .checkpoints.checkpoint import Checkpoint
+from .checkpoints.checkpoint import Checkpoint, check_experts_can_load
 from .checkpoints.names import needs_floats
 from .checkpoints.scheme import Foreign, Kind, Scheme, Site
 from .checkpoints.unquantized import UnquantizedReader
@@ -44,11 +44,19 @@ def method_for(
     if scheme is None:
         fused = checkpoint and site.kind is not Kind.ROUTER and not needs_floats(name)
         if checkpoint and fused and checkpoint.widened.intersection(checkpoint.modules_of(site)):
-            logger.warning("%s: the parts of %s differ in their schemes, so it runs at 16 bits", NAME, name)
+            misread = any(map(checkpoint.is_misread, checkpoint.modules_of(site)))
+            cause = (
+                "vLLM reorders %s as if it were floats"
+                if misread
+                else "the parts of %s differ in their schemes"
+            )
+            logger.warning(f"%s: {cause}, so it runs at 16 bits", NAME, name)
         return UnquantizedLinearMethod() if isinstance(layer, LinearBase) else None
     kernels = _kernels(config, scheme, options)
     strict = config.load_config.load_format != "dummy"
     if isinstance(layer, RoutedExperts):
+        if strict:
+            check_experts_can_load(config.model_config.hf_text_config.model_type)
         return W4A8MoEMethod(layer, site, scheme, kernels, strict, options.exact_scales)
     return W4A8LinearMethod(site, scheme, kernels, strict, options.exact_scales)
 

@@ -11,7 +11,7 @@ from vllm.model_executor.layers.quantization.w4afp8 import W4AFP8Config
 from vllm.model_executor.models.qwen3_vl import Qwen3VLForConditionalGeneration
 
 from tests.support import formats
-from tests.support.compressed import edit_checkpoint, read_tensors, write_checkpoint
+from tests.support.compressed import edit_checkpoint, quantization_config, read_tensors, write_checkpoint
 from tests.support.engine import prompt_logprobs
 from tests.support.formats import FORMATS, GPTQ, Format
 from tests.support.models import load_reference, random_tokens, reference_logprobs, write_model
@@ -26,11 +26,13 @@ from tests.support.plugin import (
 )
 from vllm_w4a8.checkpoints import format_of
 from vllm_w4a8.checkpoints.checkpoint import Checkpoint
+from vllm_w4a8.checkpoints.forecast import forecast
 from vllm_w4a8.checkpoints.headers import Header, read_headers
 from vllm_w4a8.checkpoints.scheme import Kind, Role, Site
 from vllm_w4a8.kernels.weights import unpack_nibbles
 from vllm_w4a8.options import Options
 from vllm_w4a8.report import report
+from vllm_w4a8.selection import stock_config
 
 pytestmark = pytest.mark.cpu_mode
 
@@ -246,11 +248,11 @@ def test_a_multimodal_models_names_lead_back_to_the_checkpoints(source, tmp_path
     assert checkpoint.scheme(Site(out, Kind.ATTENTION, (out,), True), Options()) is None
 
 
-def move_config_out(model, directory, content):
+def move_config_out(model, directory, content, name="hf_quant_config.json"):
     config = config_of(model)
     del config["quantization_config"]
     moved = write_checkpoint(directory, config, read_tensors(model))
-    (moved / "hf_quant_config.json").write_text(json.dumps(content))
+    (moved / name).write_text(json.dumps(content))
     return moved
 
 
@@ -265,6 +267,74 @@ def test_modelopts_older_config_file_is_read(source, tmp_path):
     assert same_weights(model, older)
     with pytest.raises(ValueError, match="ModelOpt"):
         engine_config(older, quantization=None)
+
+
+@pytest.mark.parametrize(
+    ("name", "file", "content"),
+    [
+        ("gptq-symmetric", "quantize_config.json", dict(bits=4, group_size=128, sym=True)),
+        ("awq", "quant_config.json", dict(w_bit=4, q_group_size=64, version="GEMM")),
+    ],
+)
+def test_an_older_tools_own_config_file_is_read(source, tmp_path, name, file, content):
+    model, _ = FORMATS[name].write(source, tmp_path)
+    older = move_config_out(model, tmp_path / "older", content, file)
+    assert same_weights(model, older)
+    assert forecast(str(older)).layers == forecast(str(model)).layers != {}
+    stray = edit_checkpoint(source, tmp_path / "float", {})
+    (stray / file).write_text(json.dumps(content))
+    assert forecast(str(stray)).format == "unquantized"
+
+
+def test_an_embedding_takes_its_own_groups_scheme(source, tmp_path):
+    config = quantization_config(group_size=64, symmetric=False)
+    own = quantization_config(group_size=32, symmetric=False, targets=["Embedding"])
+    config["config_groups"]["group_1"] = own["config_groups"]["group_0"]
+    form = Format(
+        config,
+        formats.compressed,
+        lambda name: dict(size=32 if "embed" in name else 64, symmetric=False),
+        r"_proj$|embed_tokens$",
+    )
+    model, twin = form.write(source, tmp_path)
+    assert torch.equal(
+        load_model(model).model.embed_tokens.weight, read_tensors(twin)["model.embed_tokens.weight"]
+    )
+
+
+@pytest.mark.parametrize("rule", [dict(bits=8, sym=False), dict(bits=8, desc_act=True), dict(bits=3)])
+def test_gptq_layers_that_vllm_cannot_run_either_are_named(rule):
+    name = "model.layers.0.self_attn.o_proj"
+    checkpoint = Checkpoint(GPTQ | dict(dynamic={".*o_proj": rule}))
+    with pytest.raises(ValueError, match=rf"GPTQ weights of \d bits .* in {name}"):
+        checkpoint.scheme(Site(name, Kind.ATTENTION, (name,), False), Options())
+
+
+def test_vllm_is_told_that_an_8_bit_head_is_quantized():
+    scheme = format_of(GPTQ | dict(dynamic={"lm_head": dict(bits=8)})).scheme("lm_head")
+    assert stock_config(scheme).lm_head_quantized
+
+
+@pytest.mark.parametrize("leaf", ["weight", "bias"])
+def test_a_float_layer_of_a_packed_checkpoint_needs_every_expert(source, tmp_path, leaf):
+    """vLLM's own method would leave the gap unfilled."""
+    config = quantization_config(ignore=["re:.*experts.*"])
+    model, _ = Format(config, formats.compressed, {}, "o_proj$").write(source, tmp_path)
+    name = "model.layers.0.mlp.experts.{}.up_proj"
+    changes = ({f"{name.format(2)}.weight": None}, {})
+    if leaf == "bias":
+        changes = ({}, {f"{name.format(expert)}.bias": torch.zeros(128) for expert in (0, 1, 3)})
+    with pytest.raises(ValueError, match=f"lacks .*{name.format(2)}"):
+        load_model(edit_checkpoint(model, tmp_path / "edited", *changes))
+
+
+def test_models_can_see_the_size_of_fp8_blocks(source, tmp_path):
+    name = "model.layers.0.self_attn.o_proj"
+    model, _ = FORMATS["w4afp8"].write(source, tmp_path)
+    assert not hasattr(engine_config(model).quant_config, "weight_block_size")
+    weight = {f"{name}.weight": torch.zeros(256, 256, dtype=torch.float8_e4m3fn)}
+    blocked = edit_checkpoint(model, tmp_path / "fp8", weight, {f"{name}.weight_scale_inv": torch.ones(2, 2)})
+    assert engine_config(blocked).quant_config.weight_block_size == [128, 128]
 
 
 def test_w4afp8_as_nvidias_script_writes_it(source, tmp_path):
@@ -330,6 +400,8 @@ def test_dummy_weights_need_no_tensors(source, tmp_path, name):
         ("gptq", dict(checkpoint_format="marlin"), "checkpoint_format 'marlin'"),
         ("gptq", dict(pack_dtype="int16"), "pack_dtype 'int16'"),
         ("gptq", dict(rotation="hadamard"), "rotation"),
+        ("auto-round", dict(rotation_config=dict(hadamard_type="hadamard")), "rotation_config"),
+        ("awq", dict(spinquant_config=dict(r1=True)), "spinquant_config"),
         ("gptq", dict(group_size=16), "group_size 16"),
         ("gptq", dict(bits="4"), "bits='4'"),
         ("gptq", dict(dynamic={"-:(": {}}), "the invalid pattern '('"),

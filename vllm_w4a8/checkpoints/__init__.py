@@ -26,6 +26,8 @@ _FORMATS: dict[str, Callable[[dict[str, Any], Headers], Format]] = {
     "fp8": Fp8,
 }
 _MOST_FIELDS = 256  # each of a config's rules and groups gets a copy
+# These may turn the activations before a layer, with no tensor in the checkpoint to show it.
+_ROTATIONS = ("rotation", "rotation_config", "spinquant_config", "hadamard_config")
 
 
 def format_name(config: dict[str, Any]) -> str:
@@ -48,4 +50,6 @@ def format_of(config: dict[str, Any], headers: Headers | None = None) -> Format:
         )
     if len(flattened(config)) > _MOST_FIELDS:
         refuse(f"more than {_MOST_FIELDS} fields in its quantization_config", "Correct the config.")
+    for key in filter(config.get, _ROTATIONS):
+        refuse(key, "Quantize the model without rotations.")
     return _FORMATS[name](config, headers or {})

@@ -12,7 +12,7 @@ from ..options import ACTIVATION_DTYPES, NAME, Options
 from . import format_of
 from .common import refuse
 from .headers import Header
-from .names import DOWN, EXPERT, HALVES, SYNONYMS, needs_floats, split_name
+from .names import DOWN, EXPERT, HALVES, REARRANGED, SYNONYMS, needs_floats, split_name
 from .scheme import Foreign, Kind, Matrix, Role, Scheme, Site, Stored, is_wide_float
 
 _BESIDE_ANY_WEIGHT = {"bias", "e_score_correction_bias", "output_scale"}
@@ -28,14 +28,22 @@ def damaged(what: str) -> NoReturn:
     raise ValueError(f"{NAME}: {what}. {REMEDY}") from None
 
 
+def check_experts_can_load(model_type: str) -> None:
+    """For a layer of experts that is ours."""
+    if model_type == "gpt_oss":
+        refuse("gpt-oss's experts, which its loader in vLLM copies straight into place")
+
+
 class Checkpoint:
     """Where a config and the tensors disagree on what is quantized, the tensors are right.
 
     Without `headers`, as with dummy weights, the config decides.
     """
 
-    def __init__(self, config: dict[str, Any], headers: Mapping[str, Header] | None = None) -> None:
-        self.format = format_of(config, headers)
+    def __init__(
+        self, config: dict[str, Any], headers: Mapping[str, Header] | None = None, model_type: str = ""
+    ) -> None:
+        self.format, self.model_type = format_of(config, headers), model_type
         self.stored: dict[str, dict[str, Header]] = defaultdict(dict)  # by module, as the files have them
         for name, header in (headers or {}).items():
             module, leaf = split_name(name)
@@ -142,9 +150,10 @@ class Checkpoint:
             quantized = self.format.covers(module) and not needs_floats(module)
         return self.format.scheme(self.origins.get(module, module)) if quantized else None
 
-    def has_blocked_weights(self) -> bool:
+    def block_scheme(self) -> Foreign | None:
+        """That of the first linear in block FP8."""
         schemes = (self.scheme_of(module) for module in self.modules if not EXPERT.fullmatch(module))
-        return any(isinstance(scheme, Foreign) and scheme.label.startswith("block") for scheme in schemes)
+        return next((s for s in schemes if isinstance(s, Foreign) and s.label.startswith("block")), None)
 
     def is_widened(self, module: str) -> bool:
         """Whether the module is INT4 on disk, but must reach vLLM as floats."""
@@ -157,18 +166,25 @@ class Checkpoint:
             if getattr(options, key) is not None:
                 raise ValueError(f"{NAME}: option {key!r} is for unquantized checkpoints; this one fixes it")
         modules = self.modules_of(site)
+        if site.kind is Kind.EXPERTS:
+            self._check_experts(modules)
+        # A part may be another's copy, as Gemma 4's v is its k's. Loading names one that is missing.
+        modules = [module for module in modules if module in self.modules] or modules
         found = {module: self.scheme_of(module) for module in modules}
         for module, scheme in found.items():
             if isinstance(scheme, Scheme):
                 self.check_names(module, scheme)
+            elif scheme and scheme.fault:
+                refuse(
+                    f"{scheme.fault} in {module}", "Quantize it to 4 bits, or to 8 with sym and no desc_act."
+                )
         if not site.has_bias:
             self.biasless.update(module for module in modules if isinstance(found[module], Scheme))
-        if site.kind is Kind.EXPERTS:
-            self._check_no_more_experts(modules)
         agreed = _agreed(found, site.kind)
         if isinstance(agreed, Foreign):
             return agreed
-        if agreed and site.kind is not Kind.ROUTER and not needs_floats(site.name):
+        as_floats = site.kind is Kind.ROUTER or needs_floats(site.name) or any(map(self.is_misread, modules))
+        if agreed and not as_floats:
             return _with_options(agreed, options)
         quantized = [module for module, scheme in found.items() if scheme]
         if any(isinstance(found[module], Foreign) or module not in self.modules for module in quantized):
@@ -177,6 +193,16 @@ class Checkpoint:
                 refuse(f"different schemes for {quantized[0]} and {other}, which vLLM runs as one layer")
         self.widened.update(quantized)
         return None
+
+    def is_misread(self, module: str) -> bool:
+        """Whether the model's own loader would scramble this INT4 module."""
+        if module.rpartition(".")[2] not in REARRANGED.get(self.model_type, ()):
+            return False
+        if not isinstance(scheme := self.scheme_of(module), Scheme):
+            return False
+        moved = {stored.name for stored in scheme.tensors if stored.kept and stored.has_rows}
+        # Llama 4's loader knows these two, whose rows are the weight's.
+        return self.model_type != "llama4_text" or moved != {"weight_packed", "weight_scale"}
 
     def modules_of(self, site: Site) -> list[str]:
         """The checkpoint's modules behind a layer. Those that it does not have keep the model's names."""
@@ -195,8 +221,20 @@ class Checkpoint:
             (self.in_model[candidate] for candidate in candidates if candidate in self.in_model), None
         )
 
-    def _check_no_more_experts(self, modules: list[str]) -> None:
-        """vLLM would pass over them without a word."""
+    def _check_experts(self, modules: list[str]) -> None:
+        """vLLM's own methods would pass over a missing expert without a word, and all over a surplus one."""
+        leaves: dict[tuple[str, bool], set[str]] = defaultdict(set)
+        for expert in filter(None, map(EXPERT.fullmatch, modules)):
+            if expert["number"] and expert[0] in self.modules:
+                leaves[expert["projection"], _is_float(self.modules[expert[0]])] |= self.modules[
+                    expert[0]
+                ].keys()
+        for module in modules if leaves else ():
+            if (tensors := self.modules.get(module)) is None:
+                damaged(f"the checkpoint lacks the tensors of {module}")
+            if not isinstance(self.scheme_of(module), Scheme):  # ours say which tensor it is as they load
+                for leaf in sorted(leaves[module.rpartition(".")[2], _is_float(tensors)] - tensors.keys()):
+                    damaged(f"the checkpoint lacks {module}.{leaf}")
         for layer, (number, _) in _last_experts(modules).items():
             if (last := self.last_experts.get(layer)) and last[0] > number:
                 damaged(f"{last[1]} is one more expert than the model's config has")

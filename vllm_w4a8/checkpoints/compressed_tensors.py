@@ -65,7 +65,8 @@ class _Matcher:
             return module
         if (place := self.patterns(module)) is not None:
             return self.expressions[place]
-        return "Linear" if "Linear" in self.names else None
+        classes = ("Embedding", "Linear") if module.endswith("embed_tokens") else ("Linear",)
+        return next((name for name in classes if name in self.names), None)
 
 
 def _scheme(name: str, group: dict[str, Any], config: dict[str, Any]) -> Scheme | Foreign:

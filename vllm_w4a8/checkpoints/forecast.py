@@ -1,22 +1,21 @@
 """What start-up will make of a checkpoint, from its configs and tensor headers alone and without vLLM."""
 
 import math
-import re
 from collections import Counter, defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
-import huggingface_hub
 import torch
 
 from ..columns import even_group_size
 from ..kernels.weights import BLOCK_COLUMNS, WeightFormat, ceil_div
 from ..options import NAME, Options
 from . import common, format_name
-from .checkpoint import Checkpoint, damaged
-from .headers import Header, read_headers, read_json
+from .checkpoint import Checkpoint, check_experts_can_load, damaged
+from .completeness import check_experts, check_layers, check_scaled, check_width, count_in, layer_of
+from .config_files import config_file, declared_config, text_config
+from .headers import Header, read_headers
 from .names import DOWN, EXPERT, FUSIONS, kind_of_name, split_name
 from .scheme import Foreign, Kind, Role, Scheme, Site
 from .unquantized import UnquantizedReader
@@ -25,7 +24,6 @@ _HALF = 2  # bytes in a 16-bit float
 _FUSED = {part: fused for fused, parts in FUSIONS.items() for part in parts}
 _CUT_BY_COLUMNS = (*DOWN, "o_proj", "out_proj")
 _ON_EVERY_RANK = ("q_a_proj", "kv_a_proj_with_mqa")
-_EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")
 
 
 @dataclass
@@ -59,36 +57,19 @@ def forecast(model: str, ranks: int = 1, revision: str | None = None) -> Forecas
     """A fault of the checkpoint's is the result's `problem`. Failing to reach the checkpoint raises."""
     result = Forecast(model, ranks)
     try:
-        config = _config_file(model, "config.json", revision)
+        config = config_file(model, "config.json", revision)
         if config is None:
             raise FileNotFoundError(f"{model} has no config.json")
-        text = common.field(config, "text_config", {}) or config
-        places = (
-            (config, "quantization_config"),
-            (text, "quantization_config"),
-            (config, "compression_config"),
-        )
-        declared = next(filter(None, (common.field(fields, key, {}) for fields, key in places)), None)
-        declared = declared or _config_file(model, "hf_quant_config.json", revision)
+        text, declared = text_config(config), declared_config(config, model, revision)
         result.format = format_name(declared) if declared else "unquantized"
         if not (headers := read_headers(model, revision)):
             raise FileNotFoundError(f"{model} has no safetensors files, and only those can be inspected")
-        _Survey(text, headers, Checkpoint(declared, headers) if declared else None, result).run()
+        checkpoint = Checkpoint(declared, headers, common.field(text, "model_type", "")) if declared else None
+        _Survey(text, headers, checkpoint, result).run()
     except ValueError as error:
         return Forecast(model, ranks, problem=str(error), format=result.format)
     result.serves = True
     return result
-
-
-def _config_file(model: str, name: str, revision: str | None) -> dict[str, Any] | None:
-    if Path(model).is_dir():
-        return read_json(Path(model, name)) if Path(model, name).exists() else None
-    if Path(model).exists() or model.startswith(("/", ".")):
-        raise FileNotFoundError(f"{model} is not a folder")
-    try:
-        return read_json(Path(huggingface_hub.hf_hub_download(model, name, revision=revision)))
-    except huggingface_hub.errors.EntryNotFoundError:
-        return None
 
 
 def _check_floats(module: str, tensors: Mapping[str, Header], shape: tuple[int, ...]) -> None:
@@ -117,7 +98,8 @@ class _Survey:
         self.modules |= checkpoint.modules if checkpoint else {}
 
     def run(self) -> None:
-        self._check_divides(self._count("num_attention_heads") or self.ranks, "attention heads")
+        self._check_divides(count_in(self.config, "num_attention_heads") or self.ranks, "attention heads")
+        check_layers(self.config, self.modules)
         layers = defaultdict(list)
         for module in filter(self._is_served, self.modules):
             parent, _, leaf = module.rpartition(".")
@@ -129,8 +111,10 @@ class _Survey:
         for name, parts in layers.items():
             site = Site(name, kind_of_name(parts[0]), tuple(parts), is_moe)
             if site.kind is Kind.EXPERTS:
-                self._check_experts(parts)
+                check_experts(self.config, parts)
             scheme = (self.checkpoint or UnquantizedReader()).scheme(site, Options())
+            if site.kind is Kind.EXPERTS and isinstance(scheme, Scheme):
+                check_experts_can_load(common.field(self.config, "model_type", ""))
             for part in parts:
                 self._weigh(part, site.kind, scheme)
             if scheme or site.kind is not Kind.OTHER:
@@ -138,35 +122,16 @@ class _Survey:
                 counts[site.kind][runs] += 1
         self.result.summary = {kind.value: dict(schemes) for kind, schemes in counts.items() if schemes}
 
-    def _count(self, key: str) -> int | None:
-        """None unless the config has one number for it. Some have a list, with one for each layer."""
-        count = self.config.get(key)
-        return count if type(count) is int and count > 0 else None
-
     def _is_served(self, module: str) -> bool:
         """Only speculative decoding loads the layers for multi-token prediction."""
-        layer, count = re.search(r"^model\.layers\.(\d+)\.", module), self._count("num_hidden_layers")
-        return not module.startswith("mtp.") and not (layer and count and int(layer[1]) >= count)
+        layer, count = layer_of(module), count_in(self.config, "num_hidden_layers")
+        return not module.startswith("mtp.") and not (layer and count and layer >= count)
 
     def _check_divides(self, count: int, what: str) -> None:
         if count % self.ranks:
             raise ValueError(
                 f"{NAME}: vLLM cannot share {count} {what} among {self.ranks} ranks. Use another size."
             )
-
-    def _check_experts(self, parts: list[str]) -> None:
-        experts = [expert for part in parts if (expert := EXPERT.fullmatch(part)) and expert["number"]]
-        count = next(filter(None, map(self._count, _EXPERT_COUNTS)), None)
-        if not experts or count is None:
-            return
-        layer, projections = experts[0]["layer"], sorted({expert["projection"] for expert in experts})
-        left = set(parts)
-        for module in (f"{layer}.{number}.{leaf}" for number in range(count) for leaf in projections):
-            if module not in left:
-                damaged(f"the checkpoint lacks {module}")
-            left.remove(module)
-        if left:
-            damaged(f"the model's config has no place for {min(left)}")
 
     def _weigh(self, module: str, kind: Kind, scheme: Scheme | Foreign | None) -> None:
         tensors = self.modules[module]
@@ -178,6 +143,10 @@ class _Survey:
             shape = max((header.shape for header in tensors.values()), key=math.prod)
             if isinstance(scheme, Scheme):  # to be rounded as it loads
                 _check_floats(module, tensors, shape)
+            elif isinstance(stored, Foreign):
+                check_scaled(module, tensors)
+        if len(shape) == 2 and not isinstance(stored, Foreign):
+            check_width(self.config, module, shape[0])
         self.result.bytes_unquantized += math.prod(shape) * _HALF
         shares = self._shares(module, kind) if len(shape) > 1 else 1
         if isinstance(scheme, Scheme):
@@ -194,7 +163,7 @@ class _Survey:
         if kind is Kind.ROUTER or module.endswith(_ON_EVERY_RANK):
             return 1
         if module.endswith(("k_proj", "v_proj")):
-            return min(self.ranks, self._count("num_key_value_heads") or self.ranks)
+            return min(self.ranks, count_in(self.config, "num_key_value_heads") or self.ranks)
         return self.ranks
 
     def _packed_bytes(self, module: str, scheme: Scheme, shape: tuple[int, ...], shares: int) -> int:

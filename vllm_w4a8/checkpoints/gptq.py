@@ -22,7 +22,7 @@ class Gptq:
     kv_cache: Foreign | None = None
 
     def __init__(self, config: dict[str, Any], headers: Headers) -> None:
-        for key in ("is_marlin_format", "rotation", "adapter"):
+        for key in ("is_marlin_format", "adapter"):
             if config.get(key):
                 refuse(key)
         if field(config, "pack_dtype", "int32") != "int32":
@@ -53,10 +53,11 @@ def gptq_scheme(config: dict[str, Any]) -> Scheme | Foreign:
     if version not in ("gptq", "gptq_v2"):
         refuse(f"checkpoint_format {version!r}")
     if bits != 4:
-        fields = dict(
-            bits=bits, group_size=field(config, "group_size", 128), sym=symmetric, desc_act=act_order
-        )
-        return Foreign("auto_gptq", fields | {"quant_method": "gptq"}, f"INT{bits} x 16 bits")
+        size = field(config, "group_size", 128)
+        fields = dict(quant_method="gptq", bits=bits, group_size=size, sym=symmetric, desc_act=act_order)
+        in_vllm = bits == 8 and symmetric and (size == -1 or not act_order)
+        fault = None if in_vllm else f"GPTQ weights of {bits} bits (sym={symmetric}, desc_act={act_order})"
+        return Foreign("auto_gptq", fields | {"lm_head": True}, f"INT{bits} x 16 bits", fault)
     zeros: Callable[[Tensor, Matrix], Tensor] = _symmetric_zeros
     if not symmetric:
         by_gptqmodel = "gptqmodel" in brief(field(config, "meta", {}).get("quantizer"))

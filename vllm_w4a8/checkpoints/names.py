@@ -5,6 +5,7 @@ import re
 from .scheme import Kind
 
 _ROUTERS = {"gate", "router", "shared_expert_gate"}
+_IN_ROUTERS = {"layer", "proj", "wg", "classifier"}  # where a router is a module that holds its linear
 _MLP = {"gate_up_proj", "gate_proj", "up_proj", "down_proj"}
 # Not MLA's kv_b_proj, whose weight the attention layer reads for itself.
 _ATTENTION = {
@@ -13,6 +14,12 @@ _ATTENTION = {
 }
 _ENCODERS = ("visual", "vision", "audio")
 _READ_AS_FLOATS = {"lm_head", "embed_tokens", "kv_b_proj"}
+# By model type: the projections that vLLM's loader rearranges, taking them to be laid out as floats.
+REARRANGED = {
+    "bloom": ("query_key_value",),
+    "falcon": ("query_key_value",),
+    "llama4_text": ("q_proj", "k_proj", "wq", "wk"),
+}
 
 # The two ways to name an expert's projections.
 SYNONYMS = {"gate_proj": "w1", "up_proj": "w3", "down_proj": "w2", "gate_up_proj": "w13"}
@@ -45,8 +52,8 @@ def split_name(tensor: str) -> tuple[str, str]:
 
 def kind_of_name(module: str) -> Kind:
     """The job of a projection. A name that is not known here is `Kind.OTHER`."""
-    *parents, leaf = module.removesuffix(".layer").split(".")
-    if leaf in _ROUTERS:
+    *parents, leaf = module.split(".")
+    if leaf in _ROUTERS or (leaf in _IN_ROUTERS and _ROUTERS.intersection(parents[-1:])):
         return Kind.ROUTER
     if EXPERT.fullmatch(module):
         return Kind.EXPERTS

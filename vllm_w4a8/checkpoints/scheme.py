@@ -166,6 +166,7 @@ class Foreign:
     method: str  # vLLM's name for it
     config: dict[str, Any] = field(hash=False)  # a `quantization_config` that gives every layer this scheme
     label: str
+    fault: str | None = None  # what it is, if vLLM's method cannot run it after all
 
     def describe(self) -> str:
         return f"{self.label} on vLLM's {self.method}"

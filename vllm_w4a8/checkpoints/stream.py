@@ -9,14 +9,15 @@ from torch import Tensor
 
 from ..kernels.weights import SYMMETRIC_ZERO, unpack_nibbles
 from ..options import NAME
-from .checkpoint import REMEDY, Checkpoint
+from .checkpoint import REMEDY, Checkpoint, damaged
 from .names import EXPERT, split_name
-from .scheme import Matrix, Role, Scheme, check_finite
+from .scheme import Matrix, Role, Scheme, check_finite, is_wide_float
 
 Tensors = Iterable[tuple[str, Tensor]]
 _ROWS_AT_ONCE = 4096
-# Not every float tensor: a mask may hold infinities.
+# Any other float tensor may hold infinities, as a mask does, but no NaN.
 _CHECKED = {"weight", "bias", "e_score_correction_bias", "weight_scale", "weight_scale_inv", "input_scale"}
+_OFTEN_UNSET = {"q_scale", "k_scale", "v_scale", "prob_scale", "output_scale"}  # and unused
 
 
 class Stream:
@@ -34,6 +35,8 @@ class Stream:
         tensors = _checked(tensors, quantized=self.checkpoint is not None)
         if self.checkpoint is not None:
             tensors = _translated(tensors, self.checkpoint, self.dtype, self.waiting)
+        else:
+            tensors = _no_surplus_experts(tensors, model)
         if self.expert_infix:
             tensors = ((_with_infix(name, self.expert_infix), tensor) for name, tensor in tensors)
         try:
@@ -69,7 +72,28 @@ def _checked(tensors: Tensors, quantized: bool) -> Iterator[tuple[str, Tensor]]:
             try:
                 check_finite(tensor)
             except ValueError as error:
-                raise ValueError(f"{NAME}: cannot load {name}: {error}. {REMEDY}") from None
+                damaged(f"cannot load {name}: {error}")
+        elif leaf not in _CHECKED | _OFTEN_UNSET and not EXPERT.fullmatch(module) and _has_nan(tensor):
+            damaged(f"cannot load {name}: it holds NaN")
+        yield name, tensor
+
+
+def _has_nan(tensor: Tensor) -> bool:
+    return is_wide_float(tensor.dtype) and tensor.numel() > 0 and bool(tensor.max().isnan())
+
+
+def _no_surplus_experts(tensors: Tensors, model: Any) -> Iterator[tuple[str, Tensor]]:
+    """For floats, whose headers may not have been read. vLLM would pass over these without a word."""
+    layers = {
+        m.layer_name: m.moe_config for m in model.modules() if {"layer_name", "moe_config"} <= vars(m).keys()
+    }
+    for name, tensor in tensors:
+        module, leaf = split_name(name)
+        if (expert := EXPERT.fullmatch(module)) and expert["number"] and (moe := layers.get(expert["layer"])):
+            if int(expert["number"]) >= moe.num_logical_experts:
+                damaged(f"{module} is one more expert than the model's config has")
+            if leaf == "bias" and not moe.has_bias and tensor.any():
+                damaged(f"the checkpoint has {name}, but the model's config has no such bias")
         yield name, tensor
 
 
