@@ -35,8 +35,11 @@ class Backend:
         return experts and self.kernel == "humming" and self.activations == "int8"
 
     def environment(self, experts: bool) -> dict[str, str]:
-        wanted = self._int8_by_environment(experts)
-        return {"VLLM_HUMMING_INPUT_QUANT_CONFIG": '{"dtype": "int8"}'} if wanted else {}
+        if self._int8_by_environment(experts):
+            return {"VLLM_HUMMING_INPUT_QUANT_CONFIG": '{"dtype": "int8"}'}
+        # Otherwise vLLM gives Humming's linears 16-bit inputs wherever the weights are in groups.
+        strict = not experts and self.kernel == "humming" and self.activations != "bf16"
+        return {"VLLM_STRICT_QUANT_SCHEME": "1"} if strict else {}
 
     def model_fields(self, experts: bool) -> dict[str, Any]:
         """What the checkpoint's config.json says about quantization."""

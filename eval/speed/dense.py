@@ -62,6 +62,8 @@ class Benchmark(LayerBenchmark):
         kernel = kernels_of(layers[0])
         if self.backend.kernel and self.backend.kernel not in kernel.lower():  # vLLM would only warn
             raise RuntimeError(f"asked for {self.backend.kernel}, vLLM chose {kernel}")
+        if self.backend.activations != "bf16" and "a=bfloat16" in kernel:
+            raise RuntimeError(f"asked for {self.backend.activations} inputs, vLLM chose {kernel}")
         if checked:
             layers *= math.ceil(CALLS / len(layers))
         cases = []
