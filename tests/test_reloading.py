@@ -354,6 +354,7 @@ def test_another_format_is_refused_before_anything_is_written(floats, gptq_versi
     first, second = gptq_versions
     places = {
         "file": lambda declared: {"hf_quant_config": declared},
+        "older": lambda declared: {"quantize_config": declared},
         "text": lambda declared: {"config": {"text_config": {"quantization_config": declared}}},
         "compression": lambda declared: {"config": {"compression_config": declared}},
     }
