@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 
-from .checkpoints.checkpoint import damaged
+from .checkpoints.common import damaged
 from .checkpoints.scheme import Role
 from .moe_features import interleaves
 from .staging import check_staged

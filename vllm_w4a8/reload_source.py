@@ -5,10 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from vllm.config import ModelConfig, VllmConfig
-from vllm.transformers_utils.repo_utils import file_or_path_exists, get_hf_file_to_dict
 
 from .checkpoints.checkpoint import Checkpoint
-from .checkpoints.config_files import older_config
+from .checkpoints.config_files import declared_config
 from .checkpoints.headers import Headers, read_headers
 from .checkpoints.names import kind_of_name, split_name
 from .checkpoints.scheme import Kind, is_wide_float
@@ -27,7 +26,7 @@ class ReloadSource:
     def __init__(self, config: VllmConfig, checkpoint: Checkpoint | None) -> None:
         self.config, self.checkpoint = config, checkpoint
         self.place = _place_of(config.model_config)
-        self.first_declared = _declared(config.model_config, fetch=False)
+        self.first_declared = declared_config(self.place["model"], self.place["revision"], fetch=False)
         # The same, unless the user has corrected it: by `hf_overrides` or `hf_config_path`.
         self.understood = getattr(config.quant_config, "declared", None)
 
@@ -46,7 +45,7 @@ class ReloadSource:
         vars(self.config.model_config).update(self.place)
 
     def _check_format(self, model: ModelConfig) -> None:
-        old, declared = self.checkpoint, _declared(model, fetch=True)
+        old, declared = self.checkpoint, declared_config(model.model, model.revision)
         headers = read_headers(model.model, model.revision, fetch=old is not None)
         packed = _packed_projections(headers)
         if declared in (None, self.first_declared):
@@ -68,23 +67,6 @@ def _otherwise(path: str, module: str) -> str:
 
 def _place_of(model: ModelConfig) -> dict[str, Any]:
     return {field: getattr(model, field) for field in _PLACE}
-
-
-def _declared(model: ModelConfig, fetch: bool) -> dict[str, Any] | None:
-    """The quantization config in a checkpoint's files, from the first place where a start would find it."""
-
-    def read(name: str) -> dict[str, Any]:
-        exists = file_or_path_exists(model.model, name, model.revision)
-        return (exists and get_hf_file_to_dict(name, model.model, model.revision)) or {}
-
-    fields = read("config.json")
-    return (
-        fields.get("quantization_config")
-        or read("hf_quant_config.json")
-        or (fields.get("text_config") or {}).get("quantization_config")
-        or fields.get("compression_config")
-        or older_config(model.model, model.revision, fetch)
-    )
 
 
 def _packed_projections(headers: Headers) -> list[str]:

@@ -16,7 +16,7 @@ from vllm.model_executor.layers.fused_moe import MoERunner, RoutedExperts
 from vllm.model_executor.layers.linear import StackedColumnParallelLinear, UnquantizedLinearMethod
 from vllm.model_executor.model_loader.reload import initialize_layerwise_reload
 
-from .checkpoints.checkpoint import REMEDY
+from .checkpoints.common import REMEDY
 from .checkpoints.stream import Stream, Tensors
 from .linear import W4A8LinearMethod
 from .method import RESTART, logger, methods_of

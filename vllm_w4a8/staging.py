@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .checkpoints.checkpoint import REMEDY
+from .checkpoints.common import REMEDY
 from .checkpoints.scheme import Int8Weight, Role, Scheme, Stored
 from .columns import arrange, even_group_size, parts_agree
 from .kernels.variants import InputMap

@@ -21,7 +21,7 @@ from vllm.model_executor.model_loader import DefaultModelLoader, get_model_loade
 
 from . import __version__
 from .balancing import check_experts_can_move
-from .checkpoints.checkpoint import REMEDY
+from .checkpoints.common import REMEDY
 from .checkpoints.stream import Stream, Tensors
 from .linear import W4A8LinearMethod
 from .lora import warn_of_smoothing

@@ -1,31 +1,22 @@
 """A quantized checkpoint: its format's reader, held against the tensors that are really there."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
-from torch import Tensor
 
 from ..options import ACTIVATION_DTYPES, NAME, Options
 from . import format_of
-from .common import refuse
+from .common import damaged, refuse
 from .headers import Header
-from .names import DOWN, EXPERT, HALVES, REARRANGED, SYNONYMS, needs_floats, split_name
-from .scheme import Foreign, Kind, Matrix, Role, Scheme, Site, Stored, is_wide_float
+from .layout import Layout, is_float, surplus, synonym
+from .names import DOWN, EXPERT, REARRANGED, needs_floats, split_name
+from .scheme import Foreign, Kind, Matrix, Role, Scheme, Site
 
 _BESIDE_ANY_WEIGHT = {"bias", "e_score_correction_bias", "output_scale"}
 _BESIDE_ANY_WEIGHT |= {f"{x}_{what}" for x in "qkv" for what in ("scale", "zero_point")}
-_QUANTIZED = ("weight_packed", "weight_scale", "weight_zero_point", "qweight", "qzeros", "input_scale")
-_BIAS = Stored("bias", Role.BIAS)
-REMEDY = "Download or export the checkpoint again."
-# Far beyond any model. One small 3-D tensor could otherwise ask for any number of modules.
-_MOST_EXPERTS, _MOST_PIECES = 2**13, 2**21
-
-
-def damaged(what: str) -> NoReturn:
-    raise ValueError(f"{NAME}: {what}. {REMEDY}") from None
 
 
 def check_experts_can_load(model_type: str) -> None:
@@ -44,15 +35,10 @@ class Checkpoint:
         self, config: dict[str, Any], headers: Mapping[str, Header] | None = None, model_type: str = ""
     ) -> None:
         self.format, self.model_type = format_of(config, headers), model_type
-        self.stored: dict[str, dict[str, Header]] = defaultdict(dict)  # by module, as the files have them
-        for name, header in (headers or {}).items():
-            module, leaf = split_name(name)
-            self.stored[module][leaf] = header
-        self.stored = dict(self.stored)
-        self.modules: dict[str, dict[str, Header]] = {}  # as vLLM will get them: see `pieces`
+        self.layout = Layout(self.format, headers or {})
+        self.modules: dict[str, dict[str, Header]] = {}  # as vLLM will get them: see `Layout`
         self.origins: dict[str, str] = {}  # of the modules that are pieces of another
-        self._check_stacks()
-        for module, tensors in self.stored.items():
+        for module, tensors in self.layout.stored.items():
             self._add(module, tensors)
         self.last_experts = _last_experts(self.modules)
         self.in_model = {module: module for module in self.modules}  # by the name that vLLM's model has
@@ -60,77 +46,19 @@ class Checkpoint:
         self.biasless: set[str] = set()  # INT4 modules whose layer in the model has no bias
         self._check_some_expert_is_quantized()
 
-    def _check_stacks(self) -> None:
-        """Before any tensor of experts is cut up."""
-        pieces = 0
-        for module in filter(self.is_rearranged, self.stored):
-            tensors, count = self.stored[module], self._stacked(module)
-            for leaf, (_, shape) in tensors.items():
-                if 0 in shape or len(shape) > 3:
-                    damaged(f"{module}.{leaf} cannot hold experts: {list(shape)}")
-            if count > _MOST_EXPERTS or (pieces := pieces + count * len(tensors)) > _MOST_PIECES:
-                damaged(f"with the {count} in {module}, there are more experts than any model has")
-
-    def _stacked(self, module: str) -> int:
-        """How many experts a module's 3-D tensors hold. One expert's tensors, or bare scales, give 0."""
-        expert, tensors = EXPERT.fullmatch(module), self.stored[module]
-        if (expert and expert["number"]) or tensors.keys() == {"input_scale"}:
-            return 0
-        counts = [header.shape[0] for header in tensors.values() if len(header.shape) == 3]
-        return max(counts) if counts else damaged(f"{module} is for all of a layer's experts, but is not 3-D")
-
     def _add(self, module: str, tensors: dict[str, Header]) -> None:
-        if not self.is_rearranged(module):
+        if not self.layout.is_rearranged(module):
             self.modules.setdefault(module, {}).update(tensors)
             return
         for leaf, header in tensors.items():
-            for piece, part in self.pieces(module, leaf, torch.empty(header.shape, device="meta")):
+            for piece, part in self.layout.pieces(module, leaf, torch.empty(header.shape, device="meta")):
                 self.modules.setdefault(piece, {})[leaf] = Header(header.dtype, tuple(part.shape))
                 if tensors.keys() != {"input_scale"}:
                     self.origins[piece] = module
 
-    def is_rearranged(self, module: str) -> bool:
-        """Whether these are INT4 experts that vLLM must get otherwise: one projection of one at a time."""
-        expert, tensors = EXPERT.fullmatch(module), self.stored.get(module)
-        if not expert or not tensors or _is_float(tensors):
-            return False
-        if tensors.keys() == {"input_scale"}:  # w4afp8 has gate_proj.weight, but w1.input_scale
-            return _synonym(module) in self.stored
-        stacked = expert["number"] is None or expert["projection"] in HALVES
-        return stacked and isinstance(self.format.scheme(module), Scheme)
-
-    def pieces(self, module: str, leaf: str, tensor: Tensor) -> Iterator[tuple[str, Tensor]]:
-        """A tensor of a module that `is_rearranged`, cut up among the modules that vLLM expects."""
-        if self.stored[module].keys() == {"input_scale"}:
-            yield _synonym(module), tensor
-            return
-        expert, scheme = EXPERT.fullmatch(module), self.format.scheme(module)
-        assert expert and isinstance(scheme, Scheme)
-        stored = next((s for s in (*scheme.tensors, _BIAS) if s.name == leaf), None)
-        if stored is None:
-            _surplus(module, leaf)
-        if stored.role is Role.OTHER:
-            return
-        projections = HALVES.get(expert["projection"], (expert["projection"],))
-        if expert["number"] is not None:
-            experts = {expert["number"]: tensor}
-        else:
-            count = self._stacked(module)
-            one_for_all = tensor.numel() == 1 or (tensor.ndim == 1 and stored.role is not Role.INPUT_SCALE)
-            if not one_for_all and len(tensor) != count:
-                damaged(f"{module}.{leaf} has {len(tensor)} experts, and the tensors beside it {count}")
-            experts = {str(n): t for n, t in enumerate([tensor] * count if one_for_all else tensor)}
-        for number, whole in experts.items():
-            if stored.has_rows and whole.ndim:
-                parts = whole.tensor_split(len(projections), -1 if stored.transposed else 0)
-            else:
-                parts = (whole,) * len(projections)
-            for projection, part in zip(projections, parts, strict=True):
-                yield f"{expert['layer']}.{number}.{projection}", part
-
     def _check_some_expert_is_quantized(self) -> None:
         experts = [module for module in self.modules if EXPERT.fullmatch(module)]
-        if experts and all(_is_float(self.modules[m]) and self.format.covers(m) for m in experts):
+        if experts and all(is_float(self.modules[m]) and self.format.covers(m) for m in experts):
             refuse(
                 f"a config that quantizes the experts, but only float tensors for them, such as {experts[0]}",
                 "The quantizer skipped them: quantize again, or serve the unquantized model under this flag.",
@@ -145,7 +73,7 @@ class Checkpoint:
     def scheme_of(self, module: str) -> Scheme | Foreign | None:
         """How one of the checkpoint's modules is stored. None means as floats."""
         if module in self.modules:
-            quantized = not _is_float(self.modules[module])
+            quantized = not is_float(self.modules[module])
         else:
             quantized = self.format.covers(module) and not needs_floats(module)
         return self.format.scheme(self.origins.get(module, module)) if quantized else None
@@ -216,7 +144,7 @@ class Checkpoint:
             layer, projection = expert["layer"], expert["projection"]
             fused = "down_proj" if projection in DOWN else "gate_up_proj"
             for other in (name, f"{layer}.{expert['number']}.{fused}", f"{layer}.{fused}"):
-                candidates += [other, _synonym(other)]
+                candidates += [other, synonym(other)]
         return next(
             (self.in_model[candidate] for candidate in candidates if candidate in self.in_model), None
         )
@@ -226,14 +154,14 @@ class Checkpoint:
         leaves: dict[tuple[str, bool], set[str]] = defaultdict(set)
         for expert in filter(None, map(EXPERT.fullmatch, modules)):
             if expert["number"] and expert[0] in self.modules:
-                leaves[expert["projection"], _is_float(self.modules[expert[0]])] |= self.modules[
+                leaves[expert["projection"], is_float(self.modules[expert[0]])] |= self.modules[
                     expert[0]
                 ].keys()
         for module in modules if leaves else ():
             if (tensors := self.modules.get(module)) is None:
                 damaged(f"the checkpoint lacks the tensors of {module}")
             if not isinstance(self.scheme_of(module), Scheme):  # ours say which tensor it is as they load
-                for leaf in sorted(leaves[module.rpartition(".")[2], _is_float(tensors)] - tensors.keys()):
+                for leaf in sorted(leaves[module.rpartition(".")[2], is_float(tensors)] - tensors.keys()):
                     damaged(f"the checkpoint lacks {module}.{leaf}")
         for layer, (number, _) in _last_experts(modules).items():
             if (last := self.last_experts.get(layer)) and last[0] > number:
@@ -246,7 +174,7 @@ class Checkpoint:
             if stored.required and stored.name not in tensors:
                 damaged(f"the checkpoint lacks {module}.{stored.name}")
         for leaf in sorted(tensors.keys() - _BESIDE_ANY_WEIGHT - {stored.name for stored in scheme.tensors}):
-            _surplus(module, leaf)
+            surplus(module, leaf)
 
     def matrix_of(self, module: str, scheme: Scheme) -> Matrix:
         """A module's size by its own tensors, which must agree on it. Packing may round its columns up."""
@@ -273,21 +201,6 @@ def _last_experts(modules: Iterable[str]) -> dict[str, tuple[int, str]]:
     """For each layer, its highest expert's number and one of that expert's modules."""
     experts = (expert for expert in map(EXPERT.fullmatch, modules) if expert and expert["number"])
     return dict(sorted((expert["layer"], (int(expert["number"]), expert[0])) for expert in experts))
-
-
-def _surplus(module: str, leaf: str) -> NoReturn:
-    damaged(f"{module}.{leaf} is no part of the declared format")
-
-
-def _is_float(tensors: Mapping[str, Header]) -> bool:
-    if "weight" in tensors:
-        return is_wide_float(tensors["weight"].dtype) and not any("weight_scale" in leaf for leaf in tensors)
-    return not any(leaf.startswith(_QUANTIZED) for leaf in tensors)
-
-
-def _synonym(module: str) -> str:
-    parent, _, leaf = module.rpartition(".")
-    return f"{parent}.{SYNONYMS.get(leaf, leaf)}"
 
 
 def _agreed(found: Mapping[str, Scheme | Foreign | None], kind: Kind) -> Scheme | Foreign | None:

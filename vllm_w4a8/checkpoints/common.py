@@ -13,6 +13,7 @@ from .scheme import Foreign, Matrix, Role, Scheme, Stored
 
 FP8 = torch.float8_e4m3fn
 INPUT_SCALE = Stored("input_scale", Role.INPUT_SCALE)
+REMEDY = "Download or export the checkpoint again."
 _LARGEST_GROUP = 2**20
 
 _BRIEF = reprlib.Repr()
@@ -22,6 +23,10 @@ brief = _BRIEF.repr  # of a value from a config, which may be of any size
 
 def refuse(what: str, way_out: str = "Without --quantization, vLLM uses its own method.") -> NoReturn:
     raise ValueError(f"{NAME} cannot serve a checkpoint with {what[:600]}. {way_out}")
+
+
+def damaged(what: str) -> NoReturn:
+    raise ValueError(f"{NAME}: {what}. {REMEDY}") from None
 
 
 def field(config: Mapping[str, Any], key: str, default: Any) -> Any:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from .checkpoint import damaged
+from .common import damaged
 from .headers import Header
 from .names import DOWN, EXPERT, kind_of_name
 from .scheme import Kind

@@ -29,15 +29,16 @@ def text_config(config: dict[str, Any]) -> dict[str, Any]:
     return field(config, "text_config", {}) or config
 
 
-def declared_config(config: dict[str, Any], model: str, revision: str | None) -> dict[str, Any] | None:
-    """The `quantization_config` of the model with this config.json, from the first place that has one."""
-    places = (
-        (config, "quantization_config"),
-        (text_config(config), "quantization_config"),
-        (config, "compression_config"),
+def declared_config(model: str, revision: str | None, fetch: bool = True) -> dict[str, Any] | None:
+    """The `quantization_config`, from the first place where a start would find one."""
+    config = config_file(model, "config.json", revision, fetch) or {}
+    return (
+        field(config, "quantization_config", {})
+        or config_file(model, "hf_quant_config.json", revision, fetch)
+        or field(text_config(config), "quantization_config", {})
+        or field(config, "compression_config", {})
+        or older_config(model, revision, fetch)
     )
-    declared = next(filter(None, (field(fields, key, {}) for fields, key in places)), None)
-    return declared or config_file(model, "hf_quant_config.json", revision) or older_config(model, revision)
 
 
 def older_config(model: str, revision: str | None, fetch: bool = True) -> dict[str, Any] | None:

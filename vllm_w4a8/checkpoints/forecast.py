@@ -12,7 +12,8 @@ from ..columns import even_group_size
 from ..kernels.weights import BLOCK_COLUMNS, WeightFormat, ceil_div
 from ..options import NAME, Options
 from . import common, format_name
-from .checkpoint import Checkpoint, check_experts_can_load, damaged
+from .checkpoint import Checkpoint, check_experts_can_load
+from .common import damaged
 from .completeness import check_experts, check_layers, check_scaled, check_width, count_in, layer_of
 from .config_files import config_file, declared_config, text_config
 from .headers import Header, read_headers
@@ -60,7 +61,7 @@ def forecast(model: str, ranks: int = 1, revision: str | None = None) -> Forecas
         config = config_file(model, "config.json", revision)
         if config is None:
             raise FileNotFoundError(f"{model} has no config.json")
-        text, declared = text_config(config), declared_config(config, model, revision)
+        text, declared = text_config(config), declared_config(model, revision)
         result.format = format_name(declared) if declared else "unquantized"
         if not (headers := read_headers(model, revision)):
             raise FileNotFoundError(f"{model} has no safetensors files, and only those can be inspected")

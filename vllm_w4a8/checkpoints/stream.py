@@ -9,7 +9,8 @@ from torch import Tensor
 
 from ..kernels.weights import SYMMETRIC_ZERO, unpack_nibbles
 from ..options import NAME
-from .checkpoint import REMEDY, Checkpoint, damaged
+from .checkpoint import Checkpoint
+from .common import REMEDY, damaged
 from .names import EXPERT, split_name
 from .scheme import Matrix, Role, Scheme, check_finite, is_wide_float
 
@@ -126,8 +127,8 @@ def _translated(
 def _rearranged(tensors: Tensors, checkpoint: Checkpoint) -> Iterator[tuple[str, str, str, Tensor]]:
     for name, tensor in tensors:
         module, leaf = split_name(name)
-        if checkpoint.is_rearranged(module):
-            for piece, part in checkpoint.pieces(module, leaf, tensor):
+        if checkpoint.layout.is_rearranged(module):
+            for piece, part in checkpoint.layout.pieces(module, leaf, tensor):
                 yield f"{piece}.{leaf}", piece, leaf, part
         else:
             yield name, module, leaf, tensor
