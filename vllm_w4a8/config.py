@@ -37,9 +37,8 @@ class W4A8Config(QuantizationConfig):
         from .checkpoints.config_files import older_config
         from .checkpoints.headers import read_headers
 
-        self.declared = self.declared or older_config(
-            model_name, revision, fetch=False
-        )  # vLLM has fetched it
+        # vLLM has fetched the JSON files by now.
+        self.declared = self.declared or older_config(model_name, revision, fetch=False)
         model_type = hf_config.get_text_config().model_type if hf_config else ""
         self._open(read_headers(model_name, revision, fetch=self.declared is not None), model_type)
 

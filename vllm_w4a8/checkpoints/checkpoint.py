@@ -153,10 +153,8 @@ class Checkpoint:
         """vLLM's own methods would pass over a missing expert without a word, and all over a surplus one."""
         leaves: dict[tuple[str, bool], set[str]] = defaultdict(set)
         for expert in filter(None, map(EXPERT.fullmatch, modules)):
-            if expert["number"] and expert[0] in self.modules:
-                leaves[expert["projection"], is_float(self.modules[expert[0]])] |= self.modules[
-                    expert[0]
-                ].keys()
+            if expert["number"] and (tensors := self.modules.get(expert[0])):
+                leaves[expert["projection"], is_float(tensors)] |= tensors.keys()
         for module in modules if leaves else ():
             if (tensors := self.modules.get(module)) is None:
                 damaged(f"the checkpoint lacks the tensors of {module}")
