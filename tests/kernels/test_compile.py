@@ -14,7 +14,7 @@ from vllm_w4a8.kernels.tiles import HOPPER_TILES, TRITON_TILES
 from vllm_w4a8.kernels.weights import WeightFormat
 
 
-@pytest.mark.parametrize("arch", [80, 89, 90, 100, 120])
+@pytest.mark.parametrize("arch", [80, 90, *(pytest.param(n, marks=pytest.mark.slow) for n in (89, 100, 120))])
 def test_triton(arch):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     command = [sys.executable, "-m", "tests.support.offline", str(arch)]
