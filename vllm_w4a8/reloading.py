@@ -16,7 +16,7 @@ from vllm.model_executor.layers.fused_moe import MoERunner, RoutedExperts
 from vllm.model_executor.layers.linear import StackedColumnParallelLinear, UnquantizedLinearMethod
 from vllm.model_executor.model_loader.reload import initialize_layerwise_reload
 
-from .checkpoints.common import REMEDY
+from .checkpoints.common import damaged
 from .checkpoints.stream import Stream, Tensors
 from .linear import W4A8LinearMethod
 from .method import RESTART, logger, methods_of
@@ -119,7 +119,7 @@ def check_bias(layer: Any, came: bool) -> None:
     missing = layer.pop_missing_shards() if isinstance(layer, StackedColumnParallelLinear) else []
     for part, module in layer.quant_method.stagings[""].parts.items():
         if layer.bias is not None and (not came or f"bias.{part}" in missing):
-            raise ValueError(f"{NAME}: the checkpoint lacks {module}.bias. {REMEDY}")
+            damaged(f"the checkpoint lacks {module}.bias")
 
 
 def _pop_missing_parts(model: nn.Module) -> list[str]:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .checkpoints.common import REMEDY
+from .checkpoints.common import damaged
 from .checkpoints.scheme import Int8Weight, Role, Scheme, Stored
 from .columns import arrange, even_group_size, parts_agree
 from .kernels.variants import InputMap
@@ -111,7 +111,7 @@ class Staging:
         try:
             return stored.read(tensor, self.scheme.matrix(rows, self.columns.total))
         except ValueError as error:
-            raise ValueError(f"{NAME}: cannot load {module}.{stored.name}: {error}. {REMEDY}") from None
+            damaged(f"cannot load {module}.{stored.name}: {error}")
 
     def receive(self, stored: Stored, tensor: Tensor, rows: int, parts: Sequence[Any]) -> Tensor:
         """Decode the checkpoint's tensor for these parts, `rows` in all, and cut out this rank's columns."""
@@ -175,7 +175,7 @@ class Staging:
             pieces = bad.view(-1, bad.shape[-1]).split(list(self.part_rows), 1)
             first = int(torch.stack([piece.any(1) for piece in pieces], 1).flatten().nonzero()[0])
             module = list(self.parts.values())[first]
-            raise ValueError(f"{NAME}: cannot load {module}.weight: it holds NaN or infinity. {REMEDY}")
+            damaged(f"cannot load {module}.weight: it holds NaN or infinity")
 
     def _check_arrivals(self) -> set[str]:
         """Returns the names that came. An optional tensor must come for every part, or for none."""
@@ -191,7 +191,7 @@ class Staging:
         strict, self.strict = self.strict, True  # only the first load can be of dummy weights
         if missing and strict:
             more = f" and {len(missing) - 4} more" if len(missing) > 4 else ""
-            raise ValueError(f"{NAME}: the checkpoint lacks {', '.join(missing[:4])}{more}. {REMEDY}")
+            damaged(f"the checkpoint lacks {', '.join(missing[:4])}{more}")
         return present
 
 

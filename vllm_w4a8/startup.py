@@ -21,7 +21,7 @@ from vllm.model_executor.model_loader import DefaultModelLoader, get_model_loade
 
 from . import __version__
 from .balancing import check_experts_can_move
-from .checkpoints.common import REMEDY
+from .checkpoints.common import damaged
 from .checkpoints.stream import Stream, Tensors
 from .linear import W4A8LinearMethod
 from .lora import warn_of_smoothing
@@ -134,7 +134,7 @@ def _check_unquantized_tensors(model: nn.Module, loaded: set[str], config: VllmC
     try:
         loader.track_weights_loading(model, loaded, quantized=True)
     except ValueError as error:
-        raise ValueError(f"{NAME}: {error}. {REMEDY}") from None
+        damaged(str(error))
 
 
 def _extend_compile_key(config: VllmConfig, model: nn.Module, options: Options) -> None:

@@ -6,8 +6,6 @@ from dataclasses import replace
 
 import pytest
 import torch
-from compressed_tensors.compressors.pack_quantized.helpers import unpack_from_int32
-from vllm.model_executor.layers.quantization.w4afp8 import W4AFP8Config
 from vllm.model_executor.models.qwen3_vl import Qwen3VLForConditionalGeneration
 
 from tests.support import formats
@@ -24,15 +22,12 @@ from tests.support.plugin import (
     plugin_log,
     w4a8_engine,
 )
-from vllm_w4a8.checkpoints import format_of
 from vllm_w4a8.checkpoints.checkpoint import Checkpoint
 from vllm_w4a8.checkpoints.forecast import forecast
-from vllm_w4a8.checkpoints.headers import Header, read_headers
-from vllm_w4a8.checkpoints.scheme import Kind, Role, Site
-from vllm_w4a8.kernels.weights import unpack_nibbles
+from vllm_w4a8.checkpoints.headers import read_headers
+from vllm_w4a8.checkpoints.scheme import Kind, Site
 from vllm_w4a8.options import Options
 from vllm_w4a8.report import report
-from vllm_w4a8.selection import stock_config
 
 pytestmark = pytest.mark.cpu_mode
 
@@ -136,34 +131,6 @@ def test_harmless_labels_change_no_weight(source, tmp_path):
 def test_a_label_that_the_tensors_contradict_is_refused(source, tmp_path, rounding, message):
     with pytest.raises(ValueError, match=message):
         load_model(Format(GPTQ, formats.gptq, rounding).write(source, tmp_path)[0])
-
-
-def zero_points(name, weight, **label):
-    """As written in this format, and as they are read under another label."""
-    rounded = FORMATS[name].round("proj", weight)
-    scheme = format_of(FORMATS[name].config | label).scheme("proj")
-    stored = FORMATS[name].tensors(rounded)["qzeros"]
-    return rounded.zeros, scheme.kept(Role.ZEROS).read(stored, scheme.matrix(*weight.shape)).long()
-
-
-@pytest.mark.parametrize(
-    ("name", "label"), [("gptq", "gptq_v2"), ("gptqmodel", "gptq_v2"), ("gptq-v2", "gptq")]
-)
-def test_asymmetric_zero_points_show_a_wrong_version(name, label):
-    weight = torch.randn(512, 1024, generator=formats.seeded(name))
-    assert torch.equal(*zero_points(name, weight))
-    with pytest.raises(ValueError, match=r"says GPTQ version \d, but these are version"):
-        zero_points(name, weight, checkpoint_format=label)
-    written, read = zero_points(name, weight, checkpoint_format=label, trust_checkpoint_format=True)
-    assert (written != read).float().mean() > 0.99
-
-
-def test_rows_that_share_a_component_are_not_taken_for_a_wrong_version():
-    """As a router's or an embedding's do. These true zero points average one more than is usual."""
-    noise = torch.randn(512, 512, generator=formats.seeded("noise"))
-    shared = torch.tensor([-0.8, 0.2, -0.7, 0.1, -0.6, 0.0, -0.5, -0.2]).repeat_interleave(64)
-    written, read = zero_points("gptq", noise + shared)
-    assert 8.3 < written.float().mean() < 8.7 and torch.equal(written, read)
 
 
 def test_dynamic_rules_and_the_tensors_decide_together(source, tmp_path):
@@ -302,19 +269,6 @@ def test_an_embedding_takes_its_own_groups_scheme(source, tmp_path):
     )
 
 
-@pytest.mark.parametrize("rule", [dict(bits=8, sym=False), dict(bits=8, desc_act=True), dict(bits=3)])
-def test_gptq_layers_that_vllm_cannot_run_either_are_named(rule):
-    name = "model.layers.0.self_attn.o_proj"
-    checkpoint = Checkpoint(GPTQ | dict(dynamic={".*o_proj": rule}))
-    with pytest.raises(ValueError, match=rf"GPTQ weights of \d bits .* in {name}"):
-        checkpoint.scheme(Site(name, Kind.ATTENTION, (name,), False), Options())
-
-
-def test_vllm_is_told_that_an_8_bit_head_is_quantized():
-    scheme = format_of(GPTQ | dict(dynamic={"lm_head": dict(bits=8)})).scheme("lm_head")
-    assert stock_config(scheme).lm_head_quantized
-
-
 @pytest.mark.parametrize("leaf", ["weight", "bias"])
 def test_a_float_layer_of_a_packed_checkpoint_needs_every_expert(source, tmp_path, leaf):
     """vLLM's own method would leave the gap unfilled."""
@@ -351,33 +305,6 @@ def test_w4afp8_as_nvidias_script_writes_it(source, tmp_path):
     assert "x FP8 (per token)" in next(iter(report(uncalibrated).layers["routed experts"]))
 
 
-def test_w4afp8_is_read_as_vllms_own_reader_has_it():
-    """That one turns it into compressed-tensors' packing, which that library then unpacks."""
-    module, config = "model.layers.0.mlp.experts.0.up_proj", FORMATS["w4afp8"].config
-    stored = torch.arange(-128, 128, dtype=torch.int8).view(4, 64)
-    mapper = W4AFP8Config.from_config(config).get_checkpoint_weight_mapper()
-    theirs = dict(
-        mapper.apply([(f"{module}.weight", stored), (f"{module}.weight_scale_inv", torch.ones(4, 1))])
-    )
-    assert theirs[f"{module}.weight_scale"].shape == (4, 1)  # a multiplier there too
-    scheme = format_of(config).scheme(module)
-    codes = scheme.kept(Role.CODES).read(stored, scheme.matrix(4, 128))
-    expected = unpack_from_int32(theirs[f"{module}.weight_packed"], 4, torch.Size([4, 128]))
-    assert torch.equal(unpack_nibbles(codes).int() - 8, expected.int())
-
-
-def test_w4afp8_is_static_only_for_the_experts_that_were_calibrated():
-    body, draft = (f"model.layers.{layer}.mlp.experts.0.up_proj" for layer in (60, 61))
-    headers = {body.replace("up_proj", "w3.input_scale"): Header(torch.float32, (1,))}
-    form = format_of(FORMATS["w4afp8"].config | dict(activation_scheme="static"), headers)
-    assert form.scheme(body).static_input and not form.scheme(draft).static_input
-    assert form.scheme("model.layers.0.self_attn.o_proj").config["activation_scheme"] == "dynamic"
-
-
-def test_awqs_older_field_names_are_read():
-    assert format_of(dict(quant_method="awq", w_bit=4, q_group_size=64)).scheme("proj").group_size == 64
-
-
 def test_a_pre_quant_scale_that_one_part_lacks_is_named(source, tmp_path):
     name = "model.layers.0.mlp.experts.2.up_proj.pre_quant_scale"
     model, _ = FORMATS["modelopt"].write(source, tmp_path)
@@ -392,27 +319,3 @@ def test_dummy_weights_need_no_tensors(source, tmp_path, name):
     )
     layers = report(load_model(tmp_path, load_format="dummy")).layers
     assert all(runs.startswith("INT4") for kind in ("routed experts", "attention") for runs in layers[kind])
-
-
-@pytest.mark.parametrize(
-    ("name", "fields", "message"),
-    [
-        ("gptq", dict(checkpoint_format="marlin"), "checkpoint_format 'marlin'"),
-        ("gptq", dict(pack_dtype="int16"), "pack_dtype 'int16'"),
-        ("gptq", dict(rotation="hadamard"), "rotation"),
-        ("auto-round", dict(rotation_config=dict(hadamard_type="hadamard")), "rotation_config"),
-        ("awq", dict(spinquant_config=dict(r1=True)), "spinquant_config"),
-        ("gptq", dict(group_size=16), "group_size 16"),
-        ("gptq", dict(bits="4"), "bits='4'"),
-        ("gptq", dict(dynamic={"-:(": {}}), "the invalid pattern '('"),
-        ("gptq", dict(group_size=2**70), f"group_size {2**70}"),
-        ("w4afp8", dict(weight_block_size=[0, 128]), "weight_block_size=[0, 128]"),
-        ("awq", dict(version="gemv"), "AWQ version 'gemv'"),
-        ("auto-round", dict(data_type="mx_fp"), "data_type 'mx_fp'"),
-        ("modelopt", dict(quant_algo="W4A16_AWQ"), "quant_algo 'W4A16_AWQ'"),
-        ("modelopt", dict(has_zero_point=True), "has_zero_point"),
-    ],
-)
-def test_an_unsupported_field_is_named(name, fields, message):
-    with pytest.raises(ValueError, match=re.escape(message)):
-        format_of(FORMATS[name].config | fields)

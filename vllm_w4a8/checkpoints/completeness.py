@@ -6,7 +6,7 @@ from typing import Any
 
 from .common import damaged
 from .headers import Header
-from .names import DOWN, EXPERT, kind_of_name
+from .names import DOWN, EXPERT, HALVES, kind_of_name
 from .scheme import Kind
 
 _EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")
@@ -67,7 +67,7 @@ def check_experts(config: Mapping[str, Any], parts: Sequence[str]) -> None:
 def check_width(config: Mapping[str, Any], module: str, rows: int) -> None:
     """Of one expert's gate or up projection."""
     expert, width = EXPERT.fullmatch(module), count_in(config, "moe_intermediate_size")
-    alone = expert and expert["number"] and expert["projection"] not in (*DOWN, "gate_up_proj", "w13")
+    alone = expert and expert["number"] and expert["projection"] not in (*DOWN, *HALVES)
     if alone and width and layer_of(module) is not None and rows != width:
         damaged(f"{module} has {rows} rows, but the model's config gives {width}")
 

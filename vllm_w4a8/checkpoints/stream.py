@@ -56,7 +56,7 @@ class Stream:
 
     def check_nothing_waits(self) -> None:
         for module, tensors in self.waiting.items():
-            raise ValueError(f"{NAME}: of {module} there came only {', '.join(tensors)}. {REMEDY}")
+            damaged(f"of {module} there came only {', '.join(tensors)}")
 
 
 def _with_infix(name: str, infix: str) -> str:
@@ -143,7 +143,7 @@ def _floats(
         try:
             decoded = stored.read(tensors[stored.name], matrix) if stored.name in tensors else None
         except ValueError as error:
-            raise ValueError(f"{NAME}: cannot load {module}.{stored.name}: {error}. {REMEDY}") from None
+            damaged(f"cannot load {module}.{stored.name}: {error}")
         if stored.kept and decoded is not None:
             found[stored.role] = decoded
     codes = found[Role.CODES]
