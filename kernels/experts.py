@@ -4,6 +4,7 @@ No step waits for the host, and on Hopper each starts while the one before is en
 take the two kernels of `hopper.direct` instead.
 """
 
+import functools
 import math
 from collections.abc import Iterator
 from dataclasses import replace
@@ -59,11 +60,14 @@ def _size(part: Part) -> int:
 
 def _cut(scratch: Tensor, parts: list[Part]) -> Iterator[Tensor]:
     start = -scratch.data_ptr() % _ALIGNMENT
-    for part in parts:
-        yield scratch[start : start + _size(part)].view(part[1]).view(part[0])
-        start += round_up(_size(part), _ALIGNMENT)
+    for shape, dtype in parts:
+        size = _size((shape, dtype))
+        flat = scratch[start : start + size].view(dtype)
+        yield flat if len(shape) == 1 else flat.view(*shape)
+        start += round_up(size, _ALIGNMENT)
 
 
+@functools.lru_cache(maxsize=2**14)
 def scratch_bytes(
     tokens: int,
     top_k: int,

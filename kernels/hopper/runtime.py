@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import triton
 from cuda.bindings import driver, nvrtc
 from torch import Tensor
 from triton.runtime.cache import get_cache_manager
@@ -65,6 +66,7 @@ class Kernel:
         overlap.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
         overlap.value.programmaticStreamSerializationAllowed = 1
         self.attributes = [overlap]
+        self.device_index = torch.cuda.current_device()
 
     def keep_room(self) -> None:
         """Have the multiprocessor set up all its shared memory, so that the next kernel fits beside ours."""
@@ -87,6 +89,7 @@ class Kernel:
         config.gridDimX, config.gridDimY, config.gridDimZ = blocks, 1, 1
         config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
         config.sharedMemBytes = self.shared_bytes if shared_bytes is None else shared_bytes
-        config.hStream = driver.CUstream(torch.cuda.current_stream().cuda_stream)
+        # `torch.cuda.current_stream()` would build an object, which takes as long as the launch.
+        config.hStream = driver.CUstream(triton.runtime.driver.active.get_current_stream(self.device_index))
         config.attrs, config.numAttrs = self.attributes, 1
         _checked(driver.cuLaunchKernelEx(config, self.function, ctypes.addressof(arguments), 0))
