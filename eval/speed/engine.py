@@ -75,7 +75,7 @@ class Benchmark:
             alone = self._sample(busy_seconds)
         except Exception as error:  # a machine may forbid profiling
             return f"not measured: {describe_error(error)}"
-        return {key: round(time_ratio(key, alone[key], medians[key]), 2) for key in medians}
+        return {key: round(time_ratio(key, alone[key], medians[key]), 3) for key in medians}
 
     def _start(self) -> LLM:
         model, backend = self.model, self.backend
@@ -113,6 +113,7 @@ class Benchmark:
 
     def _sample(self, clock: Callable[[Callable[[], object]], float] = wall_seconds) -> dict[str, float]:
         def seconds(count: int, length: int, tokens: int) -> float:
+            print(f"Batch {count}: {length} tokens in and {tokens} out for each request")
             return clock(partial(self._generate, self._prompts(count, length), tokens))
 
         count, length = self.model.prefill

@@ -96,7 +96,7 @@ class Job:
     @property
     def samples(self) -> int:
         """How many it takes in turns with other jobs. A layer's time is the GPU's alone, and needs none."""
-        return 5 if self.suite == "engine" else 0
+        return 7 if self.suite == "engine" else 0
 
     @property
     def gib(self) -> float:

@@ -48,10 +48,10 @@ def test_engines_are_checked_and_then_sampled_in_turns(tmp_path, shape, norms):
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     turns = ["unhoisted" in line for line in done.stdout.splitlines() if ": sample," in line]
-    assert turns == [False, True] * 5
+    assert turns == [False, True] * 7
     rows = results.read(tmp_path)["engine"]["rows"]
     assert [row["norms_hoisted"] for row in rows] == [norms, 0]
-    assert all(0 < row["error"] < 0.2 and len(row["samples"]["batch_1_ms"]) == 5 for row in rows)
+    assert all(0 < row["error"] < 0.2 and len(row["samples"]["batch_1_ms"]) == 7 for row in rows)
 
 
 def test_a_late_job_is_recorded_and_stopped(tmp_path):
@@ -140,4 +140,5 @@ def test_the_engine_is_held_against_the_best_peer_at_each_figure():
 
 
 def test_overlapped_kernels_count_once_toward_the_gpus_busy_time():
-    assert clocks.covered([(8, 9), (0, 4), (1, 2), (3, 6)]) == 7
+    spans = [(8, 9, "a"), (0, 4, "a"), (1, 2, "b"), (3, 6, "c")]
+    assert clocks.own_times(spans) == {"a": 5, "b": 0, "c": 2}
