@@ -11,6 +11,7 @@ from .results import Data
 # The engine's figures, and whether more is better.
 ENGINE_FIGURES = {
     "prefill_tokens_per_s": ("Prefill, tokens/s", True),
+    "graph_prefill_tokens_per_s": ("Prefill in graphs, tokens/s", True),
     "batch_1_ms": ("Batch 1, ms per token", False),
     "batch_64_ms": ("Batch 64, ms per token", False),
 }

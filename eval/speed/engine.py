@@ -19,7 +19,7 @@ from .compare import time_ratio
 from .plan import MODELS, Job, Row
 from .processes import describe_error
 from .timing import ON_GPU, release_memory, verdict
-from .vllm_setup import engine_arguments, kernels_of
+from .vllm_setup import engine_arguments, graph_arguments, kernels_of, without_graphs
 
 _BATCH = 64
 _STEP_TOKENS = 8192
@@ -87,10 +87,9 @@ class Benchmark:
 
         longest = max(model.prefill[1], model.prompt + model.generated) + 16
         cached_tokens = _BATCH * (model.prompt + model.generated + 16) + _STEP_TOKENS
-        graphs: dict[str, Any] = {"cudagraph_capture_sizes": [1, _BATCH]} if ON_GPU else {}
         return LLM(
             **engine_arguments(self.job.folder, backend, True, **generated.config_fields(model)),
-            **graphs,
+            **graph_arguments([model.prompt, _STEP_TOKENS], [1, _BATCH]),
             load_format="generated",
             max_model_len=longest,
             max_num_seqs=_BATCH,
@@ -117,7 +116,9 @@ class Benchmark:
             return clock(partial(self._generate, self._prompts(count, length), tokens))
 
         count, length = self.model.prefill
-        sample = {"prefill_tokens_per_s": count * length / seconds(count, length, 1)}
+        with without_graphs(self.llm):
+            sample = {"prefill_tokens_per_s": count * length / seconds(count, length, 1)}
+        sample["graph_prefill_tokens_per_s"] = count * length / seconds(count, length, 1)
         for batch in (1, _BATCH):  # the difference leaves out the prompts and the first steps
             short, long = (seconds(batch, self.model.prompt, 2 + n) for n in (0, self.model.generated))
             sample[f"batch_{batch}_ms"] = 1e3 * (long - short) / self.model.generated
@@ -138,7 +139,7 @@ class Benchmark:
     def _spread(self) -> Row:
         """How tokens fall on experts, as means over the layers.
 
-        A CUDA graph shows Python nothing, so the decoded sequences go through once more, as prompts.
+        A CUDA graph shows Python nothing, so the decoded sequences go through once more without, as prompts.
         """
         size, prompts = self.model.experts, self._prompts(_BATCH, self.model.prompt)
         results = self._generate(prompts, self.model.generated)
@@ -154,7 +155,8 @@ class Benchmark:
             ]
 
         [hooks] = self.llm.apply_model(watch)
-        self._generate(sequences, 1)
+        with without_graphs(self.llm):
+            self._generate(sequences, 1)
         for hook in hooks:
             hook.remove()
         if not seen:

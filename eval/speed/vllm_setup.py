@@ -1,11 +1,13 @@
-"""Points vLLM at a generated checkpoint's config, and asks it which kernels it chose."""
+"""Points vLLM at a generated checkpoint's config, sets its CUDA graphs, and asks which kernels it chose."""
 
+import contextlib
 import json
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from torch import nn
-from vllm import ModelRegistry
+from vllm import LLM, ModelRegistry
 from vllm.model_executor.models.qwen3_moe import Qwen3MoeForCausalLM
 from vllm.model_inspection import collect_layer_backends
 
@@ -21,6 +23,38 @@ def engine_arguments(folder: Path, backend: Backend, experts: bool, **model_fiel
     config = {"architectures": [name], "model_type": "qwen3_moe", "dtype": "bfloat16"}
     (folder / "config.json").write_text(json.dumps(config | model_fields | backend.model_fields(experts)))
     return {"model": str(folder), "skip_tokenizer_init": True, **backend.engine_arguments(experts, ON_GPU)}
+
+
+def graph_arguments(prefill_tokens: list[int], decode_requests: list[int]) -> dict[str, Any]:
+    """Capture CUDA graphs for just these steps."""
+    if not ON_GPU:
+        return {}
+    return {
+        "compilation_config": {
+            "prefill_cudagraph_capture_token_sizes": prefill_tokens,
+            "decode_cudagraph_capture_request_sizes": decode_requests,
+        },
+        # At a size that has a graph, FlashAttention keeps a float32 output for each split: 32 by default.
+        "attention_config": {"flash_attn_max_num_splits_for_cuda_graph": 4},
+    }
+
+
+@contextlib.contextmanager
+def without_graphs(llm: LLM) -> Iterator[None]:
+    """Steps run as they do at a size that has no graph. A second engine for that would not fit in memory."""
+
+    def switch(worker: Any, on: bool) -> None:
+        if ON_GPU:
+            graphs = worker.model_runner.cudagraph_manager
+            if graphs._graphs_captured == on:
+                raise RuntimeError("the engine has captured no CUDA graphs")
+            graphs._graphs_captured = on
+
+    llm.collective_rpc(switch, args=(False,))
+    try:
+        yield
+    finally:
+        llm.collective_rpc(switch, args=(True,))
 
 
 def kernels_of(module: nn.Module) -> str:
