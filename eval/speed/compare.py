@@ -68,6 +68,11 @@ def floor_microseconds(row: Row, card: Row) -> float | None:
     return float(max(moved / card["gb_per_s"] / 1e3, row.get("operations", 0) / card["tops"] / 1e6))
 
 
+def engine_figures(rows: Sequence[Row]) -> dict[str, str]:
+    """The titles of the figures that all these rows have. A file from an earlier release has fewer."""
+    return {key: title for key, (title, _) in ENGINE_FIGURES.items() if all(key in row for row in rows)}
+
+
 def time_ratio(figure: str, value: float, other: float) -> float:
     """How many times as long the engine takes at one value of a figure as at another."""
     more_is_better = ENGINE_FIGURES[figure][1]

@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 
 from . import results, tables
 from .backends import is_ours
-from .compare import ENGINE_FIGURES, floor_microseconds, good_rows, mean_speedup, points, routings
+from .compare import engine_figures, floor_microseconds, good_rows, mean_speedup, points, routings
 from .results import Data
 from .summary import summary
 
@@ -78,10 +78,10 @@ def layers(data: Data, routing: str | None) -> Figure:
 
 
 def engine(data: Data, shape: str) -> Figure:
-    figure, panels = _panels(len(ENGINE_FIGURES), 4, f"Whole engine, {shape}, on {data['card']['name']}")
     rows, colours = good_rows(data, shape=shape)[::-1], _colours(data)
-    names = [row["backend"] for row in rows]
-    for panel, (key, (title, _)) in zip(panels, ENGINE_FIGURES.items(), strict=True):
+    names, titles = [row["backend"] for row in rows], engine_figures(rows)
+    figure, panels = _panels(len(titles), 4, f"Whole engine, {shape}, on {data['card']['name']}")
+    for panel, (key, title) in zip(panels, titles.items(), strict=True):
         bars = panel.barh(names, [row[key] for row in rows], color=[colours[name] for name in names])
         panel.bar_label(bars, fmt="%.5g", padding=2)
         panel.set_title(title)

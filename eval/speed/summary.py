@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from .backends import is_ours
-from .compare import ENGINE_FIGURES, engine_speedup, gaps, good_rows, mean_speedup, ours_in, points, routings
+from .compare import engine_figures, engine_speedup, gaps, good_rows, mean_speedup, ours_in, points, routings
 from .plan import Row
 from .results import Data
 
@@ -53,7 +53,7 @@ def norm_lines(data: Data) -> Iterator[str]:
 
 def _against(ours: Row, others: list[Row]) -> str:
     figures = []
-    for figure, (title, _) in ENGINE_FIGURES.items():
+    for figure, title in engine_figures([ours]).items():
         speedup, best = engine_speedup(ours, others, figure)
         figures.append(f"{title.partition(',')[0].lower()} {speedup:.3f}x ({best['backend']})")
     return ", ".join(figures)
@@ -64,7 +64,7 @@ def engine_lines(data: Data) -> Iterator[str]:
         rows = {row["backend"]: row for row in good_rows(data, shape=shape)}
         peers = [row for name, row in rows.items() if not is_ours(name)]
         for name, row in rows.items():
-            figures = "; ".join(f"{title}: {row[key]:.5g}" for key, (title, _) in ENGINE_FIGURES.items())
+            figures = "; ".join(f"{title}: {row[key]:.5g}" for key, title in engine_figures([row]).items())
             yield f"{name}, {shape}: {figures}; weights: {row['weight_bytes'] / 2**30:.2f} GiB"
             if "gpu_busy" in row:
                 yield f"{name}, GPU busy: {row['gpu_busy']}"

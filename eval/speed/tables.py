@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from . import summary
 from .backends import BACKENDS, is_ours
 from .compare import (
-    ENGINE_FIGURES,
+    engine_figures,
     engine_speedup,
     floor_microseconds,
     gaps,
@@ -80,20 +80,21 @@ def _lost_points(data: Data) -> Iterator[str]:
 def _lost_figures(data: Data) -> Iterator[str]:
     for row in good_rows(data):
         peers = [peer for peer in good_rows(data, shape=row["shape"]) if not is_ours(peer["backend"])]
-        for figure, (title, _) in ENGINE_FIGURES.items() if peers and is_ours(row["backend"]) else ():
+        for figure, title in engine_figures([row]).items() if peers and is_ours(row["backend"]) else ():
             speedup, best = engine_speedup(row, peers, figure)
             if speedup < 1:
                 yield f"{row['backend']}, {row['shape']}: {title}: {speedup:.2f}x ({best['backend']})"
 
 
 def _engine_table(data: Data) -> str:
+    titles = engine_figures(good_rows(data))
+
     def cells(row: Row) -> list[str]:
         ranges = {key: f"{min(values):.5g} to {max(values):.5g}" for key, values in row["samples"].items()}
-        figures = [f"{row[key]:.5g} ({ranges[key]})" for key in ENGINE_FIGURES]
+        figures = [f"{row[key]:.5g} ({ranges[key]})" for key in titles]
         return [row["shape"], row["backend"], *figures, f"{row['weight_bytes'] / 2**30:.2f}"]
 
-    titles = [title for title, _ in ENGINE_FIGURES.values()]
-    return _table(["Model", "Back end", *titles, "Weights, GiB"], map(cells, good_rows(data)))
+    return _table(["Model", "Back end", *titles.values(), "Weights, GiB"], map(cells, good_rows(data)))
 
 
 def _checks(data: Data) -> str:
