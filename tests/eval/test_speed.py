@@ -10,7 +10,7 @@ import pytest
 import torch
 from compressed_tensors.compressors.pack_quantized.helpers import unpack_from_int32
 
-from eval.speed import clocks, compare, plan, plot, processes, results, timing
+from eval.speed import clocks, compare, plan, plot, processes, results, tables, timing
 from eval.speed.backends import BACKENDS, GROUP
 from eval.speed.summary import summary
 from eval.speed.weights import Matrix
@@ -124,12 +124,17 @@ def test_reports_take_the_fastest_right_peer_and_name_what_is_lost(tmp_path):
     assert "ours-int8, even: 2.00x the fastest peer over 2 of 2 points; 1 lost" in summary({"moe": data})
 
     plot.main([str(tmp_path)])
-    tables = (tmp_path / "tables.md").read_text()
-    assert "| mixtral | 1 | 4.1 | 8.00x | 412 | 10 | 10.0 | 80.0 | - |" in tables
-    assert "- ours-int8, even: 0.50x at mixtral/8 (bf16)" in tables
-    assert "- marlin-w4a16: wrong output: error 1, above 0.2 (at mixtral/even/1)" in tables
-    assert "- bf16: has 2 of 4 points" in tables
+    page = (tmp_path / "tables.md").read_text()
+    assert "| mixtral | 1 | 4.1 | 8.00x | 412 | 10 | 10.0 | 80.0 | - |" in page
+    assert "- ours-int8, even: 0.50x at mixtral/8 (bf16)" in page
+    assert "- marlin-w4a16: wrong output: error 1, above 0.2 (at mixtral/even/1)" in page
+    assert "- bf16: has 2 of 4 points" in page
     assert {path.stem for path in tmp_path.glob("*.png")} == {"headline", "moe-even", "moe-skewed"}
+
+
+def test_the_published_tables_are_those_of_the_published_data():
+    data = results.read(ROOT / "eval/results/speed")
+    assert (ROOT / "docs/speed/tables.md").read_text() == tables.markdown(data)
 
 
 def test_the_engine_is_held_against_the_best_peer_at_each_figure():
