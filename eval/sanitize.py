@@ -62,7 +62,8 @@ def kernel_names() -> set[str]:
         names.update(re.findall(r"__global__.*?void (\w+)\(", path.read_text(), re.DOTALL))
     for path in _KERNELS.rglob("*.py"):
         functions = re.findall(r"@triton\.jit.*\ndef (\w+)", source := path.read_text())
-        names.update(name for name in functions if re.search(rf"^ +{name}\[", source, re.MULTILINE))
+        launched = re.findall(r"\n +(\w+)\[", source) + re.findall(r"launch\(\s*(\w+),", source)
+        names.update(set(functions) & set(launched))
     return names
 
 

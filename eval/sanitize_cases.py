@@ -153,6 +153,12 @@ def _norm(dtype: torch.dtype, width: int, static: bool) -> Call:
     return partial(ops.rms_norm_quant, *arguments, factors=factors)
 
 
+def _router(dtype: torch.dtype, width: int, static: bool) -> Call:
+    residual, scale = (None, _positive(1, size=0.03)) if static else (_random(5, width), None)
+    norm = _random(5, width), residual, _random(width), 1e-6, static, dtype
+    return partial(ops.rms_norm_route, *norm, _random(13, width), scale)
+
+
 def _gather(dtype: torch.dtype) -> Call:
     inputs = InputMap(_order(1, 203, 32), _positive(1, 203))
     return partial(ops.quantize, _random(5, 171), dtype, inputs=inputs)
@@ -204,6 +210,8 @@ def _cases() -> Iterator[tuple[str, Callable[[], Call]]]:
         yield f"gathered rows {dtype}", partial(_gather, dtype)
         yield f"norm {dtype}", partial(_norm, dtype, 2897, False)
         yield f"static norm {dtype}", partial(_norm, dtype, 40, True)
+        yield f"norm and router {dtype}", partial(_router, dtype, 2897, False)
+        yield f"static norm and router {dtype}", partial(_router, dtype, 40, True)
     yield "odd experts", partial(_moe, small[0], shape=(5, 72, 29), top_k=3)
     yield "gptq int4", partial(_columns, 0, 32, False)
     yield "gptq fp4, last block", partial(_columns, 32, 13, True)

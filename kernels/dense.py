@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from . import plans
+from . import plans, replay
 from .multiply import multiply
 from .product import Product
 from .weights import KernelWeight
@@ -18,8 +18,13 @@ def linear(
     plan: plans.Plan | None = None,
 ) -> Tensor:
     out = q.new_empty((len(q), weight.format.rows), dtype=out_dtype)
+
+    def work() -> None:
+        chosen = plan or plans.choose(len(q), (weight.format,), q.device)
+        added = None if bias is None else bias.to(out_dtype).contiguous()
+        product = Product(q.contiguous(), scale, weight, out, out_dtype, chosen.tile_rows, bias=added)
+        multiply(product, chosen, 0)
+
     if len(q):
-        plan = plan or plans.choose(len(q), (weight.format,), q.device)
-        bias = None if bias is None else bias.to(out_dtype).contiguous()
-        multiply(Product(q.contiguous(), scale, weight, out, out_dtype, plan.tile_rows, bias=bias), plan, 0)
+        replay.run(work, ("linear", weight.format, plan), (q, scale, *weight.tensors, bias, out))
     return out

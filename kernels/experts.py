@@ -12,7 +12,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from . import plans
+from . import plans, replay
 from .hopper import direct
 from .hopper import route as hopper_route
 from .multiply import multiply
@@ -84,8 +84,8 @@ def _quantize(
     x: Tensor, dtype: torch.dtype, static_scale: Tensor | None, factors: Tensor | None
 ) -> tuple[Tensor, Tensor]:
     """Runs at the same time as the sort, which must be the last kernel launched."""
-    q = torch.empty_like(x, dtype=dtype)
-    scale = x.new_empty(len(x), dtype=torch.float32) if static_scale is None else static_scale
+    q = replay.temporary(x, x.shape, dtype)
+    scale = replay.temporary(x, (len(x),), torch.float32) if static_scale is None else static_scale
     quantize_rows(x, None, None, 0.0, False, static_scale, q, scale, independent=True, column_factors=factors)
     return q, scale
 
@@ -109,7 +109,7 @@ def moe(
     (tokens, top_k), layer, x = routing.shape, (gate_up.format, down.format), x.contiguous()
     needed = scratch_bytes(tokens, top_k, *layer, out.dtype, inputs is not None and inputs.gathers)
     if scratch is None:
-        scratch = x.new_empty(needed, dtype=torch.uint8)
+        scratch = replay.temporary(x, (needed,), torch.uint8)
     elif scratch.numel() < needed:
         raise ValueError(f"{tokens} tokens need {needed} bytes of scratch, not {scratch.numel()}")
     operands = gate_up, down, routing, out, expert_map, down_input_scale

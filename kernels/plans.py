@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 
 import torch
 
-from . import tuning_files
+from . import replay, tuning_files
 from .device import bytes_per_microsecond, multiprocessors
 from .tiles import HOPPER_TILES, TRITON_TILES, HopperTile, Tile
 from .weights import BLOCK_COLUMNS, WeightFormat, ceil_div, round_up
@@ -36,6 +36,7 @@ def forbid_split_k() -> None:
     _splits_k = False
     for cached in _tuned, choose, prefers_direct:
         cached.cache_clear()
+    replay.forget()
 
 
 def _allowed(tile: Tile, form: WeightFormat) -> Tile:

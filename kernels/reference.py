@@ -69,6 +69,11 @@ def rms_norm(
     return normed.to(x.dtype), None if residual is None else total.to(x.dtype)
 
 
+def router_logits(normed: Tensor, router: Tensor) -> Tensor:
+    """The normed values [..., H] times the router [E, H] transposed, summed in float32."""
+    return (normed.float() @ router.float().T).to(normed.dtype)
+
+
 @functools.cache
 def _cpu_has_int8_products() -> bool:
     # Without VNNI, PyTorch's integer product is either slow or saturates.

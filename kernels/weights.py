@@ -112,3 +112,7 @@ class KernelWeight:
     group_scales: Tensor
     channel_scales: Tensor
     format: WeightFormat
+
+    @property
+    def tensors(self) -> tuple[Tensor, Tensor, Tensor]:
+        return self.values, self.group_scales, self.channel_scales

@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 from vllm.model_executor.layers.fused_moe import MoERunner
-from vllm.model_executor.layers.fusion.quant_activation import QuantizedActivation
 from vllm.utils.torch_utils import LayerNameType, direct_register_custom_op
 
 from ..activations import NormedActivation, attach
 from ..moe import W4A8MoEMethod
 from ..vllm_internals import find_moe_runner, moe_op, replace_moe_op, run_moe
+from .router import hoist_router
 
 
 def can_bypass(runner: MoERunner) -> bool:
@@ -35,6 +35,7 @@ class Bypass:
         runner.w4a8_bypass = self
         runner.routed_experts.quant_method.expects_hand_over = True
         replace_moe_op(runner, MethodType(_enter, runner))
+        hoist_router(runner)
 
 
 def _enter(
@@ -50,9 +51,8 @@ def _enter(
     normed, bypass.pending = bypass.pending, None
     if normed is None:
         return bypass.stock_op(x, router_logits, shared_input, input_ids, layer_name, unpadded_width)
-    outputs = torch.ops.w4a8.moe_forward(
-        x, router_logits, shared_input, input_ids, normed.unquantized, normed.data, normed.scale, layer_name
-    )
+    from_norm = normed.unquantized, normed.data, normed.scale, normed.router_logits
+    outputs = torch.ops.w4a8.moe_forward(x, router_logits, shared_input, input_ids, *from_norm, layer_name)
     return outputs[0] if shared_input is None else (outputs[0], outputs[1])
 
 
@@ -64,12 +64,15 @@ def _moe_forward(
     normed: Tensor,
     q: Tensor,
     scale: Tensor,
+    logits: Tensor | None,
     layer_name: LayerNameType,
 ) -> list[Tensor]:
-    """vLLM's MoE op, with (q, scale) attached to each input that is still the norm's output."""
+    """vLLM's MoE op, with (q, scale, logits) attached to each input that is still the norm's output."""
     runner = find_moe_runner(layer_name)
     method = runner.routed_experts.quant_method
-    twin = QuantizedActivation(q, scale, normed.dtype, normed.shape, method.key).flatten()
+    twin: Any = NormedActivation(q, scale, normed.dtype, normed.shape, method.key, None, logits)
+    if normed.ndim > 2:
+        twin = twin.flatten()
 
     def with_twin(rows: Tensor) -> Tensor:
         same = rows.data_ptr() == normed.data_ptr() and rows.shape == twin.orig_shape and rows.is_contiguous()

@@ -13,12 +13,20 @@ from vllm.model_executor.layers.quantization.utils.quant_utils import QuantKey
 from ..activations import QUANT_KEYS, NormedActivation
 from ..kernels import ops
 from ..method import W4A8Method
+from .router import hoisted_router
 
 __all__ = ["rms_norm_input_quant"]
 
+
+def _eight_bits(router: Tensor | None, keep_normed: bool, **norm: Any) -> tuple[Any, ...]:
+    if router is not None:
+        return ops.rms_norm_route(router=router, **norm)
+    return *ops.rms_norm_quant(keep_normed=keep_normed, **norm), None
+
+
 # The fused kernel for each key. Dynamo can compare keys but not hash them, so this is no dict.
 _PRODUCERS: tuple[tuple[QuantKey, Callable[..., Any]], ...] = tuple(
-    (key, partial(ops.rms_norm_quant, dtype=dtype)) for (dtype, _), key in QUANT_KEYS.items()
+    (key, partial(_eight_bits, dtype=dtype)) for (dtype, _), key in QUANT_KEYS.items()
 )
 # By name, because only a CUDA machine imports it.
 _QWEN3_5_NORM = "Qwen3_5RMSNorm"
@@ -47,18 +55,19 @@ def rms_norm_input_quant(
     static_scale = None
     if key.scale.static:
         static_scale = layer.w13_input_scale if routed else layer.input_scale
-    q, scale, normed, total = _producer(key)(
-        x,
-        residual,
-        norm.weight,
-        norm.variance_epsilon,
-        not isinstance(norm, RMSNorm),
+    q, scale, normed, total, logits = _producer(key)(
+        x=x,
+        residual=residual,
+        weight=norm.weight,
+        eps=norm.variance_epsilon,
+        plus_one=not isinstance(norm, RMSNorm),
+        router=hoisted_router(consumer),
         static_scale=static_scale,
         keep_normed=routed or keep_unquantized,
         reference=not x.is_cuda or getattr(layer.quant_method, "reference", False),
         factors=getattr(layer, "input_factors", None),
     )
-    return NormedActivation(q, scale, x.dtype, x.shape, key, normed), x if total is None else total
+    return NormedActivation(q, scale, x.dtype, x.shape, key, normed, logits), x if total is None else total
 
 
 def hoistable_key(norm: nn.Module | None, consumer: nn.Module | None) -> QuantKey | None:

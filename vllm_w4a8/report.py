@@ -12,6 +12,7 @@ from . import __version__
 from .checkpoints.scheme import Kind
 from .method import W4A8Method
 from .model_patches.hoist import count_norms
+from .model_patches.router import hoisted_router
 from .moe import W4A8MoEMethod
 from .options import NAME
 from .sites import kind_of
@@ -31,6 +32,7 @@ class Report:
     bytes_unquantized: int  # with every weight at 16 bits
     moe_calls: int  # so far; replays of a CUDA graph are not counted
     moe_hand_overs: int  # the calls among them that received the norm's QuantizedActivation
+    routers_hoisted: int = 0  # those whose logits come from a norm's op
 
     def __str__(self) -> str:
         packed, unquantized = self.bytes_packed / 2**30, self.bytes_unquantized / 2**30
@@ -40,6 +42,8 @@ class Report:
                 f"{kind}: " + "; ".join(f"{runs}, {count} layers" for runs, count in schemes.items())
             )
         lines.append(f"weights: {packed:.2f} GiB packed, {unquantized:.2f} GiB at 16 bits")
+        if self.routers_hoisted:
+            lines.append(f"routers hoisted: {self.routers_hoisted}")
         lines.append(f"norms hoisted: {self.norms_hoisted} of {self.norms}")
         return "\n  ".join(lines)
 
@@ -85,6 +89,7 @@ def report(model: nn.Module) -> Report:
         bytes_unquantized=(sum(method.weight_count for method in methods) + others + floats) * _HALF,
         moe_calls=sum(method.calls for method in experts),
         moe_hand_overs=sum(method.hand_overs for method in experts),
+        routers_hoisted=sum(hoisted_router(module) is not None for module in model.modules()),
     )
 
 

@@ -106,7 +106,7 @@ def _run(
     form, stride = weight.format, x.stride(0) * x.itemsize
     if stride % 16 or x.data_ptr() % 16:
         raise ValueError("the Hopper kernels need rows of activations that start on 16-byte boundaries")
-    pointers = (*given, expert_map, x, scales, weight.values, weight.group_scales, weight.channel_scales, out)
+    pointers = (*given, expert_map, x, scales, *weight.tensors, out)
     numbers = (
         *(*router, 0 if expert_map is None else len(expert_map), form.experts),
         *(stride, scales is not None and scales.numel() > 1, x.itemsize == 1, out.stride(0)),

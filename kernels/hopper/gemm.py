@@ -87,13 +87,12 @@ def _early_blocks(p: Product) -> int:
 
 def _from_block(weight: KernelWeight, first: int) -> Sequence[Tensor]:
     """The weight's tensors, from where this block of channels starts in each."""
-    tensors = weight.values, weight.group_scales, weight.channel_scales
     if not first:
-        return tensors
+        return weight.tensors
     row_bytes = BLOCK_COLUMNS // 2, 2 * BLOCK_COLUMNS // weight.format.group_size, 4
     return [
         tensor.view(-1)[first * BLOCK_ROWS * size // tensor.itemsize :]
-        for tensor, size in zip(tensors, row_bytes, strict=True)
+        for tensor, size in zip(weight.tensors, row_bytes, strict=True)
     ]
 
 

@@ -8,10 +8,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import triton
 from cuda.bindings import driver, nvrtc
 from torch import Tensor
 from triton.runtime.cache import get_cache_manager
+
+from .. import replay
 
 _FOLDER = Path(__file__).parent
 # Without contraction, a result does not depend on how the compiler treats one tile width or another.
@@ -82,14 +83,17 @@ class Kernel:
         shared_bytes: int | None = None,
     ) -> None:
         """Start on the current stream, without waiting for its last kernel; see `await_predecessor`."""
-        addresses = [0 if tensor is None else tensor.data_ptr() for tensor in pointers]
-        packed = struct.pack(f"{len(addresses)}Q{len(numbers)}i0Q", *addresses, *numbers)
-        arguments = (ctypes.c_char_p * 1)(packed)
+        pack = struct.Struct(f"{len(pointers)}Q{len(numbers)}i0Q").pack
         config = driver.CUlaunchConfig()
         config.gridDimX, config.gridDimY, config.gridDimZ = blocks, 1, 1
         config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
         config.sharedMemBytes = self.shared_bytes if shared_bytes is None else shared_bytes
-        # `torch.cuda.current_stream()` would build an object, which takes as long as the launch.
-        config.hStream = driver.CUstream(triton.runtime.driver.active.get_current_stream(self.device_index))
+        config.hStream = driver.CUstream(replay.current_stream(self.device_index))
         config.attrs, config.numAttrs = self.attributes, 1
-        _checked(driver.cuLaunchKernelEx(config, self.function, ctypes.addressof(arguments), 0))
+
+        def start(addresses: list[int]) -> None:
+            argument = ctypes.c_char_p(pack(*addresses, *numbers))
+            _checked(driver.cuLaunchKernelEx(config, self.function, ctypes.addressof(argument), 0))
+
+        start([0 if tensor is None else tensor.data_ptr() for tensor in pointers])
+        replay.note(start, pointers)

@@ -4,9 +4,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..device import triton_options
 from ..weights import ceil_div
 from .common import await_predecessor
+from .launch import launch
 
 _TOKENS, _COLUMNS = 2, 512  # in one program
 
@@ -84,9 +84,10 @@ def combine(
     """
     tokens, width = out.shape
     discard = terms.nbytes in _DISCARDED_BYTES and terms.itemsize == 2 and width % 64 == 0
-    _combine[(ceil_div(tokens, _TOKENS) * ceil_div(width, _COLUMNS),)](
+    launch(
+        _combine,
+        (ceil_div(tokens, _TOKENS) * ceil_div(width, _COLUMNS),),
         *(terms, positions, bias, experts, weights, extra, out, out.stride(0), width, tokens, int(discard)),
         *(len(terms) // tokens, _TOKENS, _COLUMNS),
         maxnreg=64,  # left alone, ptxas saves registers by waiting for one term before it loads the next
-        **triton_options(out.device),
     )

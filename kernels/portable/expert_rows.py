@@ -8,10 +8,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..device import triton_options
 from ..routing import Schedule
 from ..variants import InputMap, Variant
 from .common import await_predecessor, quantized_bytes
+from .launch import launch
 from .rows import as_rows, dynamic_scales
 
 
@@ -213,10 +213,10 @@ def _activate(
             tl.store(Experts + row, expert.to(tl.int32))
 
 
-def _launch(q: Tensor) -> dict[str, int]:
+def _options(q: Tensor) -> dict[str, int]:
     columns = triton.next_power_of_2(q.shape[-1])
     shape = {"WIDTH": q.shape[-1], "COLUMNS": columns, "FP8": q.is_floating_point()}
-    return {**shape, "num_warps": min(max(columns // 512, 1), 16), **triton_options(q.device)}
+    return {**shape, "num_warps": min(max(columns // 512, 1), 16)}
 
 
 def _programs(schedule: Schedule) -> tuple[int]:
@@ -241,10 +241,12 @@ def expand(
     tiles, sources, rows = (
         (schedule.tiles, schedule.sources, schedule.tile_rows) if schedule else (None, None, 1)
     )
-    _expand[_programs(schedule) if schedule else (len(x),)](
+    launch(
+        _expand,
+        _programs(schedule) if schedule else (len(x),),
         *(x, tiles, sources, inputs.order, inputs.factors, static_scale, q.view(torch.int8), scales),
         *(rows, x.stride(0), _stride(inputs.order), _stride(inputs.factors)),
-        **_launch(q),
+        **_options(q),
     )
 
 
@@ -264,7 +266,9 @@ def activate(
     """
     a, static = variant.activation, None if static_scales is None else static_scales.view(-1)
     adapter, kept = variant.adapter, variant.adapter_input()
-    _activate[_programs(schedule)](
+    launch(
+        _activate,
+        _programs(schedule),
         *(products, schedule.tiles, schedule.row_weights, variant.gate_up_bias, variant.down_factors, static),
         *(q.view(torch.int8), scales, experts, schedule.sources, schedule.positions),
         *(adapter and adapter.gate_up, adapter and adapter.order, kept, schedule.tile_rows, _stride(static)),
@@ -272,6 +276,6 @@ def activate(
         **dict(NAME=a.function, GATED=a.gated, ALPHA=a.alpha, BETA=a.beta, LIMIT=a.limit),
         **dict(CLAMPS_RESULT=a.clamps_result, GATE_CAP=a.gate_cap, UP_CAP=a.up_cap),
         WEIGHT_ON_INPUT=variant.weight_on_input,
-        **_launch(q),
+        **_options(q),
     )
     return kept

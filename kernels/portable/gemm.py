@@ -11,11 +11,12 @@ import torch
 import triton
 import triton.language as tl
 
-from ..device import triton_options
+from ..device import capability
 from ..product import Product
 from ..tiles import TritonTile
 from ..weights import BLOCK_COLUMNS, BLOCK_ROWS, ceil_div
 from .common import await_predecessor, quantized_bytes
+from .launch import launch
 from .unpack import unpack
 
 _MODEL_DTYPES = {torch.bfloat16: tl.bfloat16, torch.float16: tl.float16, torch.float32: tl.float32}
@@ -165,10 +166,12 @@ def run(p: Product, tile: TritonTile) -> None:
 
 
 def _launch(p: Product, tile: TritonTile, tiles: int) -> None:
-    weight, form, options = p.weight, p.weight.format, triton_options(p.x.device)
-    if 100 <= options["ARCH"] < 120 and form.group_size == 32 and tile.tokens >= 128:
+    weight, form = p.weight, p.weight.format
+    if 100 <= capability(p.x.device) < 120 and form.group_size == 32 and tile.tokens >= 128:
         tile = replace(tile, stages=1)  # with prefetching, Triton 3.8 compiles it to a trap
-    _gemm[(tiles * ceil_div(form.padded_rows, tile.channels),)](
+    launch(
+        _gemm,
+        (tiles * ceil_div(form.padded_rows, tile.channels),),
         *(p.x.view(torch.int8), p.sources, p.row_scales, weight.values.view(torch.int8)),
         *(weight.group_scales.view(torch.int32), weight.channel_scales, p.bias, p.out_scales),
         *(
@@ -186,5 +189,4 @@ def _launch(p: Product, tile: TritonTile, tiles: int) -> None:
         num_stages=tile.stages,
         # Triton waits after every MMA, so only a second resident block hides the unpacking.
         maxnreg=128 if tile.warps == 8 and not form.exact else None,
-        **options,
     )

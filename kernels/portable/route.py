@@ -7,10 +7,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..device import triton_options
 from ..routing import Chosen, Schedule
 from ..weights import ceil_div, round_up
 from .common import await_predecessor
+from .launch import launch
 
 _CHUNK = 64  # slots that are ranked by comparing every pair
 _MOST_PROGRAMS = 128
@@ -109,7 +109,9 @@ def run(
 ) -> None:
     slots = routing.ids.numel()
     share = round_up(ceil_div(slots, _MOST_PROGRAMS), _CHUNK)
-    _sort[(ceil_div(slots, share),)](
+    launch(
+        _sort,
+        (ceil_div(slots, share),),
         *(routing.ids, routing.weights, expert_map, down_input_scale, schedule.tiles),
         *(schedule.positions, schedule.sources, schedule.row_weights),
         *(slots, share, schedule.tile_rows),
@@ -118,5 +120,4 @@ def run(
         *(max(triton.next_power_of_2(schedule.experts), 32), _CHUNK),
         num_warps=8,
         num_stages=1,
-        **triton_options(routing.ids.device),
     )

@@ -6,9 +6,9 @@ import triton.language as tl
 from torch import Tensor
 
 from .. import reference
-from ..device import triton_options
 from ..weights import ceil_div
 from .common import await_predecessor, quantized_bytes, release_successor
+from .launch import launch
 
 _SMALLEST_SCALE = tl.constexpr(reference.SMALLEST_SCALE)
 
@@ -21,6 +21,22 @@ def dynamic_scales(x: tl.tensor, FP8: tl.constexpr) -> tl.tensor:
     )
     scales = largest * (1 / 448.0 if FP8 else 1 / 127.0)
     return tl.where(scales < _SMALLEST_SCALE, _SMALLEST_SCALE, scales)
+
+
+@triton.jit
+def normalized(
+    x: tl.tensor,
+    weight: tl.tensor,
+    eps: float,
+    DTYPE: tl.constexpr,
+    WIDTH: tl.constexpr,
+    PLUS_ONE: tl.constexpr,
+) -> tl.tensor:
+    x *= tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / WIDTH + eps)
+    if PLUS_ONE:
+        return (x * (weight.to(tl.float32) + 1)).to(DTYPE)
+    else:
+        return (x.to(weight.dtype).to(tl.float32) * weight.to(tl.float32)).to(DTYPE)
 
 
 @triton.jit(do_not_specialize=["rows", "independent"])
@@ -69,11 +85,7 @@ def _quantize_rows(
         x += tl.load(Residual + row * residual_stride + column, inside, 0.0).to(tl.float32)
         tl.store(Total + place, x.to(dtype), inside)
     if Weight is not None:
-        x *= tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / WIDTH + eps)
-        if PLUS_ONE:
-            normed = (x * (weight.to(tl.float32) + 1)).to(dtype)
-        else:
-            normed = (x.to(weight.dtype).to(tl.float32) * weight.to(tl.float32)).to(dtype)
+        normed = normalized(x, weight, eps, dtype, WIDTH, PLUS_ONE)
         if Normed is not None:
             tl.store(Normed + place, normed, inside)
         x = normed.to(tl.float32)
@@ -92,6 +104,13 @@ def _quantize_rows(
 def as_rows(x: Tensor) -> Tensor:
     flat = x.reshape(-1, x.shape[-1])
     return flat if flat.stride(1) == 1 else flat.contiguous()
+
+
+def block_shape(width: int) -> tuple[int, int, int]:
+    """Rows, columns and warps. Only the width counts, so a row's sum does not depend on its batch."""
+    columns = triton.next_power_of_2(width)
+    rows = max(2048 // columns, 1)
+    return rows, columns, min(rows * columns // 512, 16)
 
 
 def quantize_rows(
@@ -119,14 +138,13 @@ def quantize_rows(
         return
     x, residual = as_rows(x), None if residual is None else as_rows(residual)
     count, width = x.shape
-    # The shape of a block depends on the width alone, so a row's sum does not depend on its batch.
-    columns = triton.next_power_of_2(width)
-    rows = max(2048 // columns, 1)
-    _quantize_rows[(ceil_div(count, rows),)](
+    rows, columns, warps = block_shape(width)
+    launch(
+        _quantize_rows,
+        (ceil_div(count, rows),),
         *(x, residual, weight, static_scale, factors, used_rows, column_factors),
         *(q.view(torch.int8), scales, normed, total),
         *(count, int(independent), x.stride(0), 0 if residual is None else residual.stride(0), eps),
         *(width, rows, columns, plus_one, q.dtype != torch.int8),
-        num_warps=min(rows * columns // 512, 16),
-        **triton_options(x.device),
+        num_warps=warps,
     )

@@ -23,7 +23,7 @@ def test_triton(arch):
     )
     assert done.returncode == 0, done.stderr[-3000:]
     names = done.stdout.split()
-    assert {"_quantize_rows", "_sort", "_combine", "_expand", "_activate"} <= set(names)
+    assert {"_quantize_rows", "_norm_and_route", "_sort", "_combine", "_expand", "_activate"} <= set(names)
     assert names.count("_gemm") > 2 * len(TRITON_TILES)
 
 

@@ -3,6 +3,7 @@ import torch
 
 from tests.support import kernels as k
 from vllm_w4a8.kernels import ops
+from vllm_w4a8.kernels.portable import norm_router
 
 
 def rows(*shape):
@@ -53,3 +54,47 @@ def test_nan_stays_in_its_row_and_is_not_hidden(dtype):
     q, scale, _, _ = ops.rms_norm_quant(x, None, weight, 1e-6, False, dtype)
     assert scale[1].isnan() and ops.quantize(x, dtype)[1][1].isnan()
     assert torch.equal(q.float()[::2], clean[0].float()[::2]) and torch.equal(scale[::2], clean[1][::2])
+
+
+@k.each_dtype
+@pytest.mark.parametrize("static", [False, True])
+@pytest.mark.parametrize(
+    ("width", "experts", "plus_one"),
+    [(576, 6, True), (1024, 32, False), *([(2048, 128, False), (7168, 257, True)] if k.ON_GPU else [])],
+)
+def test_norm_and_router(monkeypatch, dtype, static, width, experts, plus_one):
+    """On either side of the limit, the norm's own outputs have the bits that they have without a router."""
+    if not k.ON_GPU:
+        monkeypatch.setattr(norm_router, "most_tokens", lambda router: 3)
+    router, weight = rows(experts, width) / width**0.5, rows(width)
+    given = {"static_scale": scale_for(static), "factors": None if static else rows(1, width).float()}
+    most = norm_router.most_tokens(router)
+    for tokens in most + 1, 1, most, most + 1, 0:
+        x, residual = rows(tokens, 2 * width)[:, :width], None if plus_one else rows(tokens, width)
+        arguments = x, residual, weight, 1e-6, plus_one, dtype
+        *outputs, logits = ops.rms_norm_route(*arguments, router, **given)
+        assert logits.shape == (tokens, experts)
+        if tokens:
+            for got, alone in zip(outputs, ops.rms_norm_quant(*arguments, **given), strict=True):
+                assert got is alone is None or torch.equal(got.float(), alone.float())
+            expected = ops.rms_norm_route(*arguments, router, reference=True, **given)[-1]
+            assert k.worst_row_error(logits, expected) < 5e-3
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("extra", "fused"), [(0, True), (1, False)])
+def test_which_batches_route_in_the_norms_kernel(extra, fused):
+    router = rows(128, 2048)
+    x = rows(norm_router.most_tokens(router) + extra, 2048)
+    ops.rms_norm_route(x, None, x[0].clone(), 1e-6, False, k.INT8, router)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        ops.rms_norm_route(x, None, x[0].clone(), 1e-6, False, k.INT8, router)
+    names = {event.name for event in profile.events()}
+    assert ("_norm_and_route" in names, "_quantize_rows" in names) == (fused, not fused)
+
+
+def test_a_router_that_does_not_fit_is_refused():
+    x = rows(2, 64)
+    for router in rows(4, 32), rows(4, 64).float(), rows(64, 4).T:
+        with pytest.raises(ValueError, match="the router must be contiguous"):
+            ops.rms_norm_route(x, None, x[0], 1e-6, False, k.INT8, router)

@@ -5,6 +5,7 @@ import json
 import pytest
 import torch
 from vllm.compilation.counter import compilation_counter
+from vllm.model_executor.layers.fused_moe.router.gate_linear import GateLinear
 
 from tests.support.compressed import (
     FP8_STATIC,
@@ -49,9 +50,12 @@ def test_hoisting_changes_only_who_quantizes(tmp_path, architecture):
     model, moe = write_model(tmp_path, architecture), architecture not in ("llama", "qwen3")
     hoisted, counts, summary = run(model)
     check_hoisted(counts, summary, moe)
+    routers = LAYERS if architecture in ("qwen3_moe", "olmoe") else 0  # the others' blocks call their own
+    assert counts["routed"] == summary.routers_hoisted == routers
     with compilation_counter.expect(num_graphs_seen=1):
         traced, counts, summary = run(model, **TRACED)
     check_hoisted(counts, summary, moe)
+    assert counts["routed"] == routers
 
     plain, counts, summary = run(model, {"hoist": False})
     assert (summary.norms_hoisted, summary.moe_hand_overs, counts["fused"]) == (0, 0, 0)
@@ -112,3 +116,16 @@ def test_a_lost_hand_over_is_logged_once_and_changes_no_result(tmp_path):
         after = report(model)
     assert (after.moe_calls, after.moe_hand_overs) == (before.moe_calls + LAYERS, before.moe_hand_overs)
     assert log.getvalue().count("the experts quantize them again") == 1
+
+
+def test_a_hoisted_router_multiplies_only_if_the_hand_over_is_lost(tmp_path, monkeypatch):
+    with plugin_log() as log, w4a8_engine(write_model(tmp_path, "qwen3_moe")) as llm:
+        assert f"routers hoisted: {LAYERS}" in log.getvalue()
+        products, multiply = [], GateLinear.forward
+        monkeypatch.setattr(GateLinear, "forward", lambda *given: products.append(1) or multiply(*given))
+        expected = prompt_logprobs(llm, TOKENS)
+        assert not products
+        for layer in model_of(llm).model.layers:
+            layer.mlp.register_forward_pre_hook(lambda block, inputs: inputs[0].clone())
+        torch.testing.assert_close(prompt_logprobs(llm, TOKENS), expected, atol=1e-5, rtol=0)
+        assert len(products) == LAYERS

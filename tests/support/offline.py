@@ -64,6 +64,7 @@ def launch_all(dtype, tiles):
     x, static = torch.zeros(4, 256, dtype=MODEL), torch.ones(1)
     q, scale, _, _ = ops.rms_norm_quant(x, x, x[0], 1e-6, False, dtype)
     ops.rms_norm_quant(x, None, x[0], 1e-6, True, dtype, static)
+    ops.rms_norm_route(x, x, x[0], 1e-6, False, dtype, x)
     routing = Chosen(torch.zeros(4, 2, dtype=torch.int32), torch.zeros(4, 2))
     pair = weight(dtype, 384, 256, gated=True), weight(dtype, 256, 192, 32)
     for tile in tiles:

@@ -92,6 +92,8 @@ def counted_quantizations():
             norm_weight_shape, keep_normed = event.input_shapes[2], event.concrete_inputs[7]
             counts["fused" if norm_weight_shape else "separate"] += 1
             counts["kept"] += keep_normed
+        elif event.name == "w4a8::route_rows":
+            counts.update(("fused", "kept", "routed"))
 
 
 @contextmanager
