@@ -26,5 +26,5 @@ def linear(
         multiply(product, chosen, 0)
 
     if len(q):
-        replay.run(work, ("linear", weight.format, plan), (q, scale, *weight.tensors, bias, out))
+        replay.run(work, ("linear", weight.format, out_dtype, plan), (q, scale, bias), (*weight.tensors, out))
     return out

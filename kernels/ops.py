@@ -107,7 +107,7 @@ def moe(
     if gate_up.format.reference or (variant is not None and variant.adapter is not None):  # not only launches
         return _moe(*operands, inputs, variant)
     facts: list[object] = ["moe", gate_up.format, down.format]
-    tensors = [x, scale, *gate_up.tensors, *down.tensors, out, *operands[6:]]
+    tensors = [x, scale, out, expert_map, down_input_scale, scratch, input_scale]
     if isinstance(routing, Logits):
         facts += routing.top_k, routing.renormalize
         tensors += routing.logits, routing.padding
@@ -118,7 +118,9 @@ def moe(
     if variant is not None:
         facts += variant.activation, variant.weight_on_input
         tensors += variant.gate_up_bias, variant.down_bias, variant.down_factors
-    replay.run(lambda: _moe(*operands, inputs, variant), tuple(facts), tensors)
+    replay.run(
+        lambda: _moe(*operands, inputs, variant), tuple(facts), tensors, gate_up.tensors + down.tensors
+    )
 
 
 def _moe(

@@ -17,7 +17,7 @@ from torch import Tensor
 Launch = Callable[[list[int]], None]  # starts one kernel, given its pointers
 
 _ALIGNMENT = 256  # no launcher looks at more of an address
-_MOST_RECIPES = 4096
+_MOST_RECIPES = 512  # a step needs a few, and the next one mostly has another number of tokens
 
 
 @dataclass
@@ -39,25 +39,29 @@ def current_stream(device_index: int) -> int:
     return int(triton.runtime.driver.active.get_current_stream(device_index)) if device_index >= 0 else 0
 
 
-def run(work: Callable[[], None], facts: Hashable, tensors: Sequence[Tensor | None]) -> None:
+def run(
+    work: Callable[[], None],
+    facts: Hashable,
+    tensors: Sequence[Tensor | None],
+    implied: Sequence[Tensor] = (),
+) -> None:
     """Call `work`, or repeat the launches that it made for the same `facts` and for tensors like these.
 
-    Those two must be all that `work` depends on, and it may write to them only by launches. If a launch reads
-    any other tensor, such as a contiguous copy, `work` is called every time.
+    The `implied` tensors are not compared: their shapes and types follow from the rest. `work` must depend on
+    nothing else, and write to tensors only by launches. If a launch reads any other tensor, such as a
+    contiguous copy, `work` is called every time.
     """
     if recording():
         return work()
-    first = tensors[0]
+    first, every = tensors[0], (*tensors, *implied)
     assert first is not None
-    addresses = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
-    forms = [
-        None if t is None else (t.shape, t.stride(), t.dtype, t.get_device(), address % _ALIGNMENT)
-        for t, address in zip(tensors, addresses, strict=True)
-    ]
-    key = (facts, current_stream(first.get_device()), *forms)
+    addresses = [0 if tensor is None else tensor.data_ptr() for tensor in every]
+    forms = [None if t is None else (t.shape, t.stride(), t.dtype, t.get_device()) for t in tensors]
+    alignments = bytes([address % _ALIGNMENT for address in addresses])
+    key = (facts, current_stream(first.get_device()), alignments, *forms)
     if (recipe := _recipes.get(key)) is None:
         calls["worked out"] += 1
-        return _record(work, key, tensors)
+        return _record(work, key, every)
     calls["repeated"] += 1
     temporaries = [first.new_empty(size, dtype=torch.uint8) for size in recipe.temporaries]
     addresses += [tensor.data_ptr() for tensor in temporaries]

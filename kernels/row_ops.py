@@ -131,7 +131,8 @@ def _quantize_rows(
         )
 
     if not reference:
-        replay.run(work, ("rows", eps, plus_one), (x, residual, weight, static_scale, factors, *outputs))
+        facts = "rows", eps, plus_one, dtype, keep_normed
+        replay.run(work, facts, (x, residual, weight, static_scale, factors), outputs)
         return outputs
     _check_rows(x, residual, weight, static_scale, factors)
     normed, total = (x, None) if weight is None else references.rms_norm(x, residual, weight, eps, plus_one)
@@ -173,43 +174,26 @@ def _route_rows(
     reference: bool,
     factors: Tensor | None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
-    check_vectors(router, x.dtype, (len(router),), x.shape[-1], "router")
-    norm = x, residual, weight, eps, plus_one, dtype, static_scale
+    """A few tokens take one launch. More take the norm's kernel and PyTorch's product."""
+    check_vectors(router, x.dtype, (router.shape[0],), x.shape[-1], "router")
+    norm, given = (x, residual, weight, eps, plus_one), (x, residual, weight, static_scale, factors, router)
     few = not reference and 0 < x.numel() <= norm_router.most_tokens(router) * x.shape[-1]
-    kind = (
-        x.device,
-        x.dtype,
-        router.shape,
-        plus_one,
-        dtype,
-        residual is None,
-        static_scale is None,
-        factors is None,
-    )
-    first = not reference and kind not in _loaded  # neither path may compile later
-    if first or not few:
-        apart = _quantize_rows(*norm, True, reference, factors)
+    kind = x.device, x.dtype, router.shape, plus_one, dtype, *(tensor is None for tensor in given)
+    first = not reference and kind not in _loaded  # it takes both ways, so that neither compiles later
+    if few and not first:
+        outputs = _route_rows_outputs(*norm, dtype, static_scale, router, reference, factors)
+    else:
+        apart = _quantize_rows(*norm, dtype, static_scale, True, reference, factors)
         multiply = references.router_logits if reference else torch.nn.functional.linear
         outputs = *apart, multiply(apart[2], router)
-        if not first:
-            return outputs
-        _loaded.add(kind)
-    else:
-        outputs = _route_rows_outputs(*norm, router, reference, factors)
 
     def work() -> None:
         _check_rows(x, residual, weight, static_scale, factors)
-        q, scales, normed, total, logits = outputs
-        wanted = (
-            q,
-            scales if static_scale is None else None,
-            normed,
-            None if residual is None else total,
-            logits,
-        )
-        norm_router.norm_and_route(*norm[:5], static_scale, factors, router, wanted, load_only=not few)
+        norm_router.norm_and_route(*norm, static_scale, factors, router, outputs, load_only=not few)
 
-    replay.run(work, ("route", eps, plus_one), (x, residual, weight, static_scale, factors, router, *outputs))
+    if few or first:
+        replay.run(work, ("route", eps, plus_one, dtype), given, outputs)
+        _loaded.add(kind)
     return outputs
 
 

@@ -163,7 +163,7 @@ def test_the_kernels_asked_for_ran(servers, measurements, name, kernels):
 @pytest.mark.parametrize(("name", "kernels"), CASES)
 def test_every_moe_call_gets_the_norms_activation(measurements, name, kernels):
     found = measurements[name, kernels].result()
-    assert found.state["norms_hoisted"] == 2 * LAYERS
+    assert (found.state["norms_hoisted"], found.state["routers_hoisted"]) == (2 * LAYERS, LAYERS)
     assert found.state["moe_hand_overs"] == found.state["moe_calls"] > found.calls[0]
 
 
@@ -174,3 +174,4 @@ def test_the_model_is_compiled_and_replayed(measurements, name, kernels):
     if ON_GPU:
         assert found.state["cuda_graphs"] >= len(GRAPH_SIZES)
         assert found.calls[1] == found.calls[0]  # the first request ran no Python in the model
+        assert found.state["repeated_calls"] > 0

@@ -79,6 +79,12 @@ def time_ratio(figure: str, value: float, other: float) -> float:
     return other / value if more_is_better else value / other
 
 
+def gpu_figures(row: Row) -> Row:
+    """An engine's row as it would be if the GPU never waited for the host."""
+    shares = row["gpu_busy"].items()
+    return row | {key: row[key] * (1 / share if ENGINE_FIGURES[key][1] else share) for key, share in shares}
+
+
 def engine_speedup(ours: Row, others: Sequence[Row], figure: str) -> tuple[float, Row]:
     """Over the best of `others` at this figure; returns that row too."""
     best = min(others, key=lambda row: time_ratio(figure, row[figure], ours[figure]))

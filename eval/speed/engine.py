@@ -55,9 +55,8 @@ class Benchmark:
             from vllm_w4a8.report import report
 
             summary = self.llm.apply_model(report)[0]
-            self.row |= {
-                key: getattr(summary, key) for key in ("norms_hoisted", "moe_calls", "moe_hand_overs")
-            }
+            counts = "norms_hoisted", "routers_hoisted", "moe_calls", "moe_hand_overs"
+            self.row |= {key: getattr(summary, key) for key in counts}
         self._sample()  # whatever still has to compile does so now
         release_memory()
 

@@ -3,7 +3,17 @@
 from collections.abc import Iterator
 
 from .backends import is_ours
-from .compare import engine_figures, engine_speedup, gaps, good_rows, mean_speedup, ours_in, points, routings
+from .compare import (
+    engine_figures,
+    engine_speedup,
+    gaps,
+    good_rows,
+    gpu_figures,
+    mean_speedup,
+    ours_in,
+    points,
+    routings,
+)
 from .plan import Row
 from .results import Data
 
@@ -72,7 +82,10 @@ def engine_lines(data: Data) -> Iterator[str]:
             memory = rows[name]["weight_bytes"] / min(peer["weight_bytes"] for peer in peers) - 1
             yield f"{name} over the best peer: {_against(rows[name], peers)}; weight memory {memory:+.1%}"
         if {"ours-int8", "ours-int8-unhoisted"} <= set(rows):
-            yield f"the hoist: {_against(rows['ours-int8'], [rows['ours-int8-unhoisted']])}"
+            pair = rows["ours-int8"], rows["ours-int8-unhoisted"]
+            yield f"the hoist: {_against(pair[0], [pair[1]])}"
+            if all(isinstance(row.get("gpu_busy"), dict) for row in pair):
+                yield f"the hoist, in GPU time: {_against(gpu_figures(pair[0]), [gpu_figures(pair[1])])}"
         for row in list(rows.values())[:1]:
             yield f"spread of tokens: {row['spread']}"
 

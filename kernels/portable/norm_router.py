@@ -15,7 +15,7 @@ from .launch import launch
 from .rows import _quantize_rows, as_rows, block_shape, normalized
 
 _EXPERTS = 4  # in one program
-_MOST_PRODUCTS = 2**22  # each token reads the whole router from L2, so beyond this a matrix product is faster
+_MOST_PRODUCTS = 2**23  # each token reads the whole router from L2, so beyond this a matrix product is faster
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -68,7 +68,10 @@ def _norm_and_route(
 
 def most_tokens(router: Tensor) -> int:
     """The largest batch for which this kernel is faster than a norm and a matrix product."""
-    return min(_MOST_PRODUCTS // router.numel(), 64)
+    experts, width = router.shape
+    return min(
+        _MOST_PRODUCTS // (experts << (width - 1).bit_length()), 128
+    )  # rows are padded to a power of 2
 
 
 def norm_and_route(
@@ -80,17 +83,18 @@ def norm_and_route(
     static_scale: Tensor | None,
     column_factors: Tensor | None,
     router: Tensor,
-    outputs: tuple[Tensor, Tensor | None, Tensor, Tensor | None, Tensor],
+    outputs: tuple[Tensor, Tensor, Tensor, Tensor, Tensor],
     load_only: bool = False,
 ) -> None:
     """Fill the contiguous (q, scales, normed values, new residual, logits); see `reference.router_logits`."""
     x, residual = as_rows(x), None if residual is None else as_rows(residual)
-    (count, width), (q, *others) = x.shape, outputs
+    (count, width), (q, scales, normed, total, logits) = x.shape, outputs
     rows, columns, warps = block_shape(width)
     launch(
         _norm_and_route,
         (0 if load_only else count, 1 + ceil_div(len(router), _EXPERTS)),
-        *(x, residual, weight, static_scale, column_factors, router, q.view(torch.int8), *others),
+        *(x, residual, weight, static_scale, column_factors, router, q.view(torch.int8)),
+        *(scales if static_scale is None else None, normed, None if residual is None else total, logits),
         *(count, len(router), x.stride(0), 0 if residual is None else residual.stride(0), eps),
         *(width, rows, columns, _EXPERTS, plus_one, q.dtype != torch.int8),
         num_warps=warps,

@@ -144,6 +144,12 @@ def test_the_engine_is_held_against_the_best_peer_at_each_figure():
     assert compare.engine_speedup(ours, peers, "batch_1_ms") == (2, peers[1])
 
 
+def test_gpu_time_leaves_out_the_wait_for_the_host():
+    row = {"prefill_tokens_per_s": 300, "batch_1_ms": 2}
+    alone = compare.gpu_figures(row | {"gpu_busy": dict.fromkeys(row, 0.5)})
+    assert (alone["prefill_tokens_per_s"], alone["batch_1_ms"]) == (600, 1)
+
+
 def test_overlapped_kernels_count_once_toward_the_gpus_busy_time():
     spans = [(8, 9, "a"), (0, 4, "a"), (1, 2, "b"), (3, 6, "c")]
     assert clocks.own_times(spans) == {"a": 5, "b": 0, "c": 2}

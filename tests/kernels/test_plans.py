@@ -90,11 +90,13 @@ def test_nothing_compiles_after_a_layers_first_call(backend, monkeypatch, first,
     weights = [k.prepare(k.random_weight(count, 512, 512), k.INT8, backend, gated=True)]
     weights.append(k.prepare(k.random_weight(count, 512, 256), k.INT8, backend))
     linear = k.prepare(k.random_weight(512, 512), k.INT8, backend)
+    router = torch.randn(count + first, 512, dtype=k.MODEL, device=k.DEVICE)  # each case has its own shape
 
     def run(tokens):
         x = torch.randn(tokens, 512, dtype=k.MODEL, device=k.DEVICE)
         ops.moe(x, None, *weights, reference.choose(Logits(x[:, :count], 2, True)), torch.empty_like(x))
         ops.linear(*ops.quantize(x, k.INT8), linear, None, k.MODEL)
+        ops.rms_norm_route(x, x.clone(), router[0].clone(), 1e-6, False, k.INT8, router)
 
     def loads():
         return [module._kernel.cache_info().misses for module in (gemm, direct)]

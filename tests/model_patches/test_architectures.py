@@ -22,6 +22,8 @@ TOKENS = random_tokens(48)
 TRACED = dict(compilation_config={"mode": 3, "backend": "eager", "custom_ops": ["none"]})
 # In a pass of two layers: o_proj and a down_proj in each, and DeepSeek-V3's q_b_proj.
 SEPARATE = {"deepseek_v3": 6}
+# Those that are hoisted. DeepSeek's first layer is dense, and GLM's own code calls its router.
+ROUTERS = {"deepseek_v2": 1, "deepseek_v3": 1, "glm4_moe": 0}
 
 _EXPERTS = dict(num_experts_per_tok=2, moe_intermediate_size=128)
 _SHARED = _EXPERTS | dict(num_experts=4, shared_expert_intermediate_size=128)
@@ -76,6 +78,7 @@ def test_a_quantized_checkpoint_is_served_hoisted(tmp_path, architecture):
         SEPARATE.get(architecture, 4),
     )
     assert summary.moe_hand_overs == summary.moe_calls > 0
+    assert summary.routers_hoisted == counts["routed"] == ROUTERS.get(architecture, 2)
 
 
 @pytest.mark.cpu_mode

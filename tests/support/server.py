@@ -88,10 +88,12 @@ class Inspector:
         import torch
         from vllm.compilation.counter import compilation_counter
 
+        from vllm_w4a8.kernels import replay
         from vllm_w4a8.report import report
 
         return asdict(report(self.get_model())) | {
             "inductor_graphs": compilation_counter.num_inductor_compiles,
             "cuda_graphs": compilation_counter.num_cudagraph_captured,
+            "repeated_calls": replay.calls["repeated"],
             "peak_gpu_bytes": torch.cuda.max_memory_reserved() if torch.cuda.is_initialized() else 0,
         }
