@@ -47,9 +47,9 @@ def run(
 ) -> None:
     """Call `work`, or repeat the launches that it made for the same `facts` and for tensors like these.
 
-    The `implied` tensors are not compared: their shapes and types follow from the rest. `work` must depend on
-    nothing else, and write to tensors only by launches. If a launch reads any other tensor, such as a
-    contiguous copy, `work` is called every time.
+    The shapes and types of the `implied` tensors follow from the rest, and are not compared. `work` must
+    depend on nothing else, and write to tensors only by launches. If a launch reads any other tensor, such as
+    a contiguous copy, `work` is called every time.
     """
     if recording():
         return work()
@@ -58,7 +58,8 @@ def run(
     addresses = [0 if tensor is None else tensor.data_ptr() for tensor in every]
     forms = [None if t is None else (t.shape, t.stride(), t.dtype, t.get_device()) for t in tensors]
     alignments = bytes([address % _ALIGNMENT for address in addresses])
-    key = (facts, current_stream(first.get_device()), alignments, *forms)
+    devices = [tensor.get_device() for tensor in implied]
+    key = (facts, current_stream(first.get_device()), alignments, *forms, *devices)
     if (recipe := _recipes.get(key)) is None:
         calls["worked out"] += 1
         return _record(work, key, every)

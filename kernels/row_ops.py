@@ -177,9 +177,10 @@ def _route_rows(
     """A few tokens take one launch. More take the norm's kernel and PyTorch's product."""
     check_vectors(router, x.dtype, (router.shape[0],), x.shape[-1], "router")
     norm, given = (x, residual, weight, eps, plus_one), (x, residual, weight, static_scale, factors, router)
-    few = not reference and 0 < x.numel() <= norm_router.most_tokens(router) * x.shape[-1]
+    launches = not reference and x.numel() > 0
+    few = launches and x.numel() <= norm_router.most_tokens(router) * x.shape[-1]
     kind = x.device, x.dtype, router.shape, plus_one, dtype, *(tensor is None for tensor in given)
-    first = not reference and kind not in _loaded  # it takes both ways, so that neither compiles later
+    first = launches and kind not in _loaded  # it takes both ways, so that neither compiles later
     if few and not first:
         outputs = _route_rows_outputs(*norm, dtype, static_scale, router, reference, factors)
     else:

@@ -24,7 +24,8 @@ def hoist_router(runner: Any) -> None:
         return
     if type(gate.quant_method) is not UnquantizedLinearMethod or gate.bias is not None:
         return
-    if getattr(gate, "use_skinny_gemm", False):  # vLLM has a tuned kernel for this shape and card
+    # vLLM has a kernel tuned for this shape and card, or joins the router with another gate.
+    if getattr(gate, "use_skinny_gemm", False) or runner.shared_expert_gate is not None:
         return
     if gate.weight.numel() and {gate.weight.dtype, gate.out_dtype or config.in_dtype} == {config.in_dtype}:
         runner.w4a8_hoists_router = True

@@ -23,6 +23,7 @@ def test_start_up_logs_one_summary(tmp_path):
         "  attention: INT8 (per channel) x INT8 (per token) on reference, 4 layers",
         "  routers: unquantized, 2 layers",
         "  weights: 0.00 GiB packed, 0.00 GiB at 16 bits",
+        "  routers hoisted: 2",
         "  norms hoisted: 4 of 4",
     ]
 

@@ -27,6 +27,7 @@ from .linear import W4A8LinearMethod
 from .lora import warn_of_smoothing
 from .method import W4A8Method, logger, methods_of
 from .model_patches.hoist import hoist_norms
+from .model_patches.router import hoisted_router
 from .options import NAME, Options
 from .pickles import check_no_pickles
 from .reloading import Reloads, check_bias
@@ -143,7 +144,8 @@ def _extend_compile_key(config: VllmConfig, model: nn.Module, options: Options) 
     key = f"{NAME}.compile_key"
     assert isinstance(config.additional_config, dict)  # `Options.parse` has checked
     earlier = config.additional_config.get(key, {}).get("layers")  # a target model's, if this is its draft
-    digest = hashlib.sha256(repr((earlier, layers)).encode()).hexdigest()
+    routers = [name for name, module in model.named_modules() if hoisted_router(module) is not None]
+    digest = hashlib.sha256(repr((earlier, layers, routers)).encode()).hexdigest()
     factors = {"version": __version__, "options": asdict(options), "layers": digest}
     # A model within a model compiles under its own copy of the config.
     for holder in (config, *(vars(module).get("vllm_config") for module in model.modules())):

@@ -12,7 +12,7 @@ from contextlib import contextmanager
 import torch
 import vllm.logger
 from vllm import EngineArgs
-from vllm.config import set_current_vllm_config
+from vllm.config import LoggingConfig, set_current_vllm_config
 from vllm.distributed import (
     destroy_distributed_environment,
     destroy_model_parallel,
@@ -99,6 +99,7 @@ def counted_quantizations():
 @contextmanager
 def plugin_log():
     """What the plugin logs meanwhile, in a `StringIO`, whatever earlier tests have logged once."""
+    vllm.logger.configure_logging_if_needed(LoggingConfig())  # later, this would remove the handler
     vllm.logger._print_warning_once.cache_clear()
     handler, logger = logging.StreamHandler(io.StringIO()), logging.getLogger("vllm.w4a8_moe")
     logger.addHandler(handler)
