@@ -59,19 +59,17 @@ def _norm_and_route(
         x = tl.load(X + token * x_stride + column, inside, 0.0).to(tl.float32)
         if Residual is not None:
             x += tl.load(Residual + token * residual_stride + column, inside, 0.0).to(tl.float32)
-        normed = normalized(x[None, :], weight[None, :], eps, X.dtype.element_ty, WIDTH, PLUS_ONE).to(
-            tl.float32
-        )
-        logits = tl.sum(router.to(tl.float32) * normed, 1, keep_dims=True)
+        normed = normalized(x[None, :], weight[None, :], eps, X.dtype.element_ty, WIDTH, PLUS_ONE)
+        x = normed.to(tl.float32)
+        logits = tl.sum(router.to(tl.float32) * x, 1, keep_dims=True)
         tl.store(Logits + token * experts + expert, logits.to(Logits.dtype.element_ty), expert < experts)
 
 
 def most_tokens(router: Tensor) -> int:
     """The largest batch for which this kernel is faster than a norm and a matrix product."""
     experts, width = router.shape
-    return min(
-        _MOST_PRODUCTS // (experts << (width - 1).bit_length()), 128
-    )  # rows are padded to a power of 2
+    padded = 1 << (width - 1).bit_length()
+    return min(_MOST_PRODUCTS // (experts * padded), 128)
 
 
 def norm_and_route(
