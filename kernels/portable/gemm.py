@@ -11,7 +11,7 @@ import torch
 import triton
 import triton.language as tl
 
-from ..device import capability
+from ..device import triton_options
 from ..product import Product
 from ..tiles import TritonTile
 from ..weights import BLOCK_COLUMNS, BLOCK_ROWS, ceil_div
@@ -167,7 +167,7 @@ def run(p: Product, tile: TritonTile) -> None:
 
 def _launch(p: Product, tile: TritonTile, tiles: int) -> None:
     weight, form = p.weight, p.weight.format
-    if 100 <= capability(p.x.device) < 120 and form.group_size == 32 and tile.tokens >= 128:
+    if 100 <= triton_options(p.x.device)["ARCH"] < 120 and form.group_size == 32 and tile.tokens >= 128:
         tile = replace(tile, stages=1)  # with prefetching, Triton 3.8 compiles it to a trap
     launch(
         _gemm,
