@@ -41,7 +41,7 @@ def _first_calls(model: str, kernels: str, cache: str) -> float:
     torch.cuda.synchronize()
     start = time.perf_counter()
     ops.rms_norm_quant(x, None, x[0], 1e-6, False, torch.int8)
-    q, scale, _, _ = ops.rms_norm_quant(x, x, x[0], 1e-6, False, torch.int8)
+    q, scale, *_ = ops.rms_norm_route(x, x, x[0], 1e-6, False, torch.int8, router=x[:count])
     ops.moe(q, scale, gate_up, down, routing, torch.empty_like(x))
     for weight in linears:
         ops.linear(
