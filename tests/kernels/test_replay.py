@@ -99,10 +99,6 @@ def test_a_change_of_plans_forgets(monkeypatch):
     assert not swapped()
 
 
-def random(*shape):
-    return torch.randn(shape, device=k.DEVICE).to(k.MODEL)
-
-
 def check_repeat(make_call):
     """`make_call` draws new tensors. A repeat on them must equal a first call, and keep none alive."""
     earlier = [make_call() for _ in range(2)]  # a layer's very first call also loads, and is not kept
@@ -125,8 +121,8 @@ def check_repeat(make_call):
 @pytest.mark.parametrize("kind", ["hoisted", "unquantized", "static", "mapped", "variant"])
 def test_experts(backend, dtype, tokens, kind):
     def make_call():
-        layer, x, given = Layer(backend, dtype, count=8), random(tokens, 256), {}
-        weights, scale, routing = layer.weights, None, Logits(random(tokens, 8), 2, True)
+        layer, x, given = Layer(backend, dtype, count=8), k.random(tokens, 256), {}
+        weights, scale, routing = layer.weights, None, Logits(k.random(tokens, 8), 2, True)
         if backend == "triton" or kind == "mapped":
             routing = reference.choose(routing).plain()
         if kind == "hoisted":
@@ -141,7 +137,7 @@ def test_experts(backend, dtype, tokens, kind):
             given = {"inputs": InputMap(order), "expert_map": torch.randperm(8, device=k.DEVICE).int() - 1}
         elif kind == "variant":
             weights = k.prepare(k.random_weight(8, 160, 256), dtype, backend), weights[1]
-            given = {"variant": Variant(Activation("gelu"), random(8, 160), random(8, 256))}
+            given = {"variant": Variant(Activation("gelu"), k.random(8, 160), k.random(8, 256))}
 
         def call():
             out = torch.full((tokens, 256), torch.nan, dtype=k.MODEL, device=k.DEVICE)
@@ -156,7 +152,7 @@ def test_experts(backend, dtype, tokens, kind):
 @pytest.mark.gpu
 @k.each_backend
 def test_what_is_no_tensor_tells_calls_apart(backend):
-    layer, x, logits = Layer(backend, count=8), random(20, 256), random(20, 8)
+    layer, x, logits = Layer(backend, count=8), k.random(20, 256), k.random(20, 8)
     weights = k.random_weight(8, 160, 256), k.random_weight(8, 256, 80)
     chosen, gelu = reference.choose(Logits(logits, 2, True)).plain(), Variant(Activation("gelu"))
     cases = [(chosen, variant) for variant in (gelu, Variant(), replace(gelu, weight_on_input=True))]
@@ -175,7 +171,7 @@ def test_what_is_no_tensor_tells_calls_apart(backend):
 @pytest.mark.parametrize("tokens", [1, 300])
 def test_linear(backend, tokens):
     def make_call():
-        weight, bias = k.prepare(k.random_weight(192, 256), k.INT8, backend), random(192)
+        weight, bias = k.prepare(k.random_weight(192, 256), k.INT8, backend), k.random(192)
         q, scale = k.random_rows(tokens, 256, k.INT8)
         return lambda: (ops.linear(q, scale, weight, bias, k.MODEL),)
 
@@ -187,9 +183,9 @@ def test_linear(backend, tokens):
 @pytest.mark.parametrize("routes", [False, True])
 def test_norm(dtype, routes):
     def make_call():
-        norm = random(5, 512)[:, :256], random(5, 256), random(256), 1e-6, False, dtype
+        norm = k.random(5, 512)[:, :256], k.random(5, 256), k.random(256), 1e-6, False, dtype
         return (
-            partial(ops.rms_norm_route, *norm, random(8, 256))
+            partial(ops.rms_norm_route, *norm, k.random(8, 256))
             if routes
             else partial(ops.rms_norm_quant, *norm)
         )

@@ -6,10 +6,6 @@ from vllm_w4a8.kernels import ops
 from vllm_w4a8.kernels.portable import norm_router
 
 
-def rows(*shape):
-    return torch.randn(shape, device=k.DEVICE).to(k.MODEL)
-
-
 def scale_for(static):
     return torch.tensor([0.005], device=k.DEVICE) if static else None  # small enough to clip
 
@@ -24,7 +20,7 @@ def assert_quantized_from(x, q, scale, static):
 @pytest.mark.parametrize("static", [False, True])
 @pytest.mark.parametrize("width", [40, 768, 2048, 4096, 7168, 14336])
 def test_quantize(dtype, static, width):
-    x = rows(5, 2 * width)[:, :width]
+    x = k.random(5, 2 * width)[:, :width]
     x[2] = 0
     q, scale = ops.quantize(x, dtype, scale_for(static))
     assert_quantized_from(x, q, scale, static)
@@ -36,7 +32,14 @@ def test_quantize(dtype, static, width):
 @pytest.mark.parametrize("plus_one", [False, True])
 @pytest.mark.parametrize(("width", "added"), [(576, False), (2048, True), (7168, True)])
 def test_norm(dtype, static, plus_one, width, added):
-    arguments = (rows(2, 3, width), rows(2, 3, width) if added else None, rows(width), 1e-6, plus_one, dtype)
+    arguments = (
+        k.random(2, 3, width),
+        k.random(2, 3, width) if added else None,
+        k.random(width),
+        1e-6,
+        plus_one,
+        dtype,
+    )
     q, scale, normed, total = ops.rms_norm_quant(*arguments, scale_for(static))
     _, _, expected, expected_total = ops.rms_norm_quant(*arguments, scale_for(static), reference=True)
     assert k.worst_row_error(normed, expected) < 2e-3
@@ -48,7 +51,7 @@ def test_norm(dtype, static, plus_one, width, added):
 
 @k.each_dtype
 def test_nan_stays_in_its_row_and_is_not_hidden(dtype):
-    x, weight = rows(3, 256), rows(256)
+    x, weight = k.random(3, 256), k.random(256)
     clean = ops.rms_norm_quant(x, None, weight, 1e-6, False, dtype)
     x[1, 7] = torch.nan
     q, scale, _, _ = ops.rms_norm_quant(x, None, weight, 1e-6, False, dtype)
@@ -66,11 +69,11 @@ def test_norm_and_router(monkeypatch, dtype, static, width, experts, plus_one):
     """On either side of the limit, the norm's own outputs have the bits that they have without a router."""
     if not k.ON_GPU:
         monkeypatch.setattr(norm_router, "most_tokens", lambda router: 3)
-    router, weight = rows(experts, width) / width**0.5, rows(width)
-    given = {"static_scale": scale_for(static), "factors": None if static else rows(1, width).float()}
+    router, weight = k.random(experts, width) / width**0.5, k.random(width)
+    given = {"static_scale": scale_for(static), "factors": None if static else k.random(1, width).float()}
     most = norm_router.most_tokens(router)
     for tokens in most + 1, 1, most, most + 1, 0:
-        x, residual = rows(tokens, 2 * width)[:, :width], None if plus_one else rows(tokens, width)
+        x, residual = k.random(tokens, 2 * width)[:, :width], None if plus_one else k.random(tokens, width)
         arguments = x, residual, weight, 1e-6, plus_one, dtype
         *outputs, logits = ops.rms_norm_route(*arguments, router, **given)
         assert logits.shape == (tokens, experts)
@@ -84,8 +87,8 @@ def test_norm_and_router(monkeypatch, dtype, static, width, experts, plus_one):
 @pytest.mark.gpu
 @pytest.mark.parametrize(("extra", "fused"), [(0, True), (1, False)])
 def test_which_batches_route_in_the_norms_kernel(extra, fused):
-    router = rows(128, 2048)
-    x = rows(norm_router.most_tokens(router) + extra, 2048)
+    router = k.random(128, 2048)
+    x = k.random(norm_router.most_tokens(router) + extra, 2048)
     ops.rms_norm_route(x, None, x[0].clone(), 1e-6, False, k.INT8, router)
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         ops.rms_norm_route(x, None, x[0].clone(), 1e-6, False, k.INT8, router)
@@ -94,7 +97,7 @@ def test_which_batches_route_in_the_norms_kernel(extra, fused):
 
 
 def test_a_router_that_does_not_fit_is_refused():
-    x = rows(2, 64)
-    for router in rows(4, 32), rows(4, 64).float(), rows(64, 4).T:
+    x = k.random(2, 64)
+    for router in k.random(4, 32), k.random(4, 64).float(), k.random(64, 4).T:
         with pytest.raises(ValueError, match="the router must be contiguous"):
             ops.rms_norm_route(x, None, x[0], 1e-6, False, k.INT8, router)

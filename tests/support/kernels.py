@@ -29,6 +29,10 @@ def backend_of(tile):
     return "hopper" if isinstance(tile, HopperTile) else "triton"
 
 
+def random(*shape):
+    return torch.randn(shape, device=DEVICE).to(MODEL)
+
+
 def random_weight(*shape, group=128, zeros=True, uneven=False):
     """Scales of both signs, sized so that unit inputs give unit outputs. Uneven ones cannot be folded."""
     *rows, columns = shape
