@@ -18,9 +18,9 @@ from torch import Tensor
 from triton.testing import do_bench_cudagraph
 
 from vllm_w4a8.kernels import ops, reference
-from vllm_w4a8.kernels.routing import Chosen, Logits
-from vllm_w4a8.kernels.variants import InputMap
-from vllm_w4a8.kernels.weights import Int4Weight, KernelWeight
+from vllm_w4a8.kernels.moe import MoECall, RouterLogits, Routing
+from vllm_w4a8.kernels.quant_types import INT8, QuantType
+from vllm_w4a8.kernels.weights import InputMap, Int4Weight, KernelWeight
 
 EXPERTS, TOP_K, HIDDEN, WIDTH = 128, 8, 2048, 768
 TOKENS = (1, 32, 512, 8192)
@@ -35,26 +35,38 @@ def weights(group: int = 128, zeros: bool = False) -> Pair:
         codes = torch.randint(256, (EXPERTS, rows, columns // 2), dtype=torch.uint8)
         scales = (torch.rand(EXPERTS, rows, columns // group) + 1) / (8 * columns**0.5)
         points = torch.randint(6, 11, scales.shape, dtype=torch.uint8) if zeros else None
-        return ops.prepare(Int4Weight(codes, scales, points, group, columns), torch.int8, gated)
+        return ops.prepare(Int4Weight(codes, scales, points, group, columns), QuantType(INT8), gated=gated)
 
     return matrix(2 * WIDTH, HIDDEN, True), matrix(HIDDEN, WIDTH, False)
 
 
-def cases() -> dict[str, Callable[[Tensor, Chosen | Logits, Tensor], None]]:
+def cases() -> dict[str, Callable[[Tensor, Routing, Tensor], None]]:
     gain, factors = torch.ones(HIDDEN, dtype=torch.bfloat16), torch.rand(EXPERTS, HIDDEN) + 0.5
     order, plain = torch.rand(EXPERTS, HIDDEN).argsort().int(), weights()
 
     def layer(
         x: Tensor,
-        routing: Chosen | Logits,
+        routing: Routing,
         out: Tensor,
         pair: Pair = plain,
         in_norm: Tensor | None = None,
         after_norm: InputMap | None = None,
     ) -> None:
         """Where the experts quantize for themselves, the norm's own 8-bit output goes unused."""
-        q, scale, normed, _ = ops.rms_norm_quant(x, x, gain, 1e-6, False, torch.int8, factors=in_norm)
-        ops.moe(*((normed, None) if after_norm else (q, scale)), *pair, routing, out, inputs=after_norm)
+        q, scale, normed, _ = ops.rms_norm_quant(x, x, gain, 1e-6, False, torch.int8, pre_quant_scale=in_norm)
+        assert normed is not None
+        rows, scales = (normed, None) if after_norm else (q, scale)
+        ops.moe(
+            MoECall(
+                x=rows,
+                x_scale=scales,
+                gate_up=pair[0],
+                down=pair[1],
+                routing=routing,
+                out=out,
+                input_map=after_norm,
+            )
+        )
 
     return {
         BASELINE: layer,
@@ -71,7 +83,8 @@ def calls(case: Callable[..., None], tokens: int) -> Callable[[], None]:
     torch.manual_seed(tokens)
     x, out = torch.randn(2, tokens, HIDDEN, dtype=torch.bfloat16)
     routings = [
-        reference.choose(Logits(torch.randn(tokens, EXPERTS), TOP_K, True)).plain() for _ in range(ROUTINGS)
+        reference.top_k(RouterLogits(torch.randn(tokens, EXPERTS), TOP_K, True)).contiguous()
+        for _ in range(ROUTINGS)
     ]
 
     def run() -> None:

@@ -8,6 +8,7 @@ own 16-bit type, and is compared over the whole vocabulary. See docs/accuracy.md
 
 import argparse
 import hashlib
+import io
 import json
 import statistics
 import tempfile
@@ -20,10 +21,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from vllm_w4a8.quantize.corpus import Corpus
+
 from .variants import HELP, ON_LOAD, engine, parse_variants, prepare_process
 
 if TYPE_CHECKING:
     from vllm import LLM
+
+_CHARACTERS_A_TOKEN, _SPARE_CHARACTERS = 32, 2**16  # far more than the scored tokens take
 
 
 @dataclass(frozen=True)
@@ -34,20 +39,20 @@ class Reference:
     files: list[Path]
 
 
-def read_text(source: str, split: str) -> str:
-    """A file's contents, or the `text` column of a hub data set given as `NAME` or `NAME:CONFIG`."""
-    if Path(source).is_file():
-        return Path(source).read_text(encoding="utf-8-sig")
-    import datasets
-
-    name, _, config = source.partition(":")
+def read_tokens(source: str, tokenizer: Any, count: int, columns: tuple[str, ...], split: str) -> list[int]:
+    """The first tokens of the data, read as the quantizer reads it, with a blank line between documents."""
+    corpus, text, gap = Corpus(source, tokenizer, columns, split), io.StringIO(), ""
     try:
-        rows = datasets.load_dataset(name, config or None, split=split)
+        for piece in (piece for part in corpus.parts() for piece in part.texts):
+            text.write(gap + (piece or ""))
+            gap = "\n\n" if piece is None else ""
+            if text.tell() > _SPARE_CHARACTERS + _CHARACTERS_A_TOKEN * count:
+                break
     except (OSError, ValueError) as error:
-        raise SystemExit(f"{source} is not a file, and it did not load as a data set: {error}") from error
-    if "text" not in rows.column_names:
-        raise SystemExit(f"{source} has no 'text' column, only {rows.column_names}")
-    return "\n\n".join(rows["text"])
+        raise SystemExit(str(error)) from error
+    whole, start = text.getvalue(), tokenizer.bos_token
+    templated = bool(start and whole.startswith(start) and corpus.has_rows)
+    return tokenizer(whole, add_special_tokens=not templated, verbose=False).input_ids
 
 
 def cut_windows(tokens: list[int], scored: int, window: int) -> list[list[int]]:
@@ -128,7 +133,8 @@ def describe(name: str, rows: dict[str, dict[str, Any]]) -> str:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", help="an unquantized checkpoint: a folder or a hub name")
-    parser.add_argument("text", help="a text file, or a hub data set as NAME or NAME:CONFIG")
+    parser.add_argument("text", help="a file, folder or hub data set, as the quantizer's --calibration")
+    parser.add_argument("--columns", nargs="+", default=(), metavar="NAME", help="to read from each row")
     parser.add_argument("--split", default="test", help="of a data set (default: %(default)s)")
     parser.add_argument("--tokens", type=int, default=8000, help="to score (default: %(default)s)")
     parser.add_argument("--window", type=int, default=500, help="tokens in a prompt (default: %(default)s)")
@@ -139,10 +145,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def prepare(arguments: argparse.Namespace, folder: Path) -> tuple[dict[str, Any], Reference]:
     """The result with no variant in it yet, and what to compare with, kept in `folder`."""
-    text, device = read_text(arguments.text, arguments.split), prepare_process()
+    device = prepare_process()
     from transformers import AutoTokenizer
 
-    tokens = AutoTokenizer.from_pretrained(arguments.model)(text, verbose=False).input_ids
+    tokenizer = AutoTokenizer.from_pretrained(arguments.model)
+    tokens = read_tokens(
+        arguments.text, tokenizer, arguments.tokens, tuple(arguments.columns), arguments.split
+    )
     windows = cut_windows(tokens, arguments.tokens, arguments.window)
     result = {
         "model": arguments.model,

@@ -31,11 +31,13 @@ class Variant:
 
 
 ON_LOAD = {
-    "int8": Variant(),
+    "default": Variant(),
+    "int8": Variant({"activations": "int8"}),
     "weights-only": Variant(weights_only=True),
     "fp8": Variant({"activations": "fp8"}),
-    "int8-attention4": Variant({"attention_bits": 4}),
+    "int8-attention4": Variant({"activations": "int8", "attention_bits": 4}),
     "fp8-attention4": Variant({"activations": "fp8", "attention_bits": 4}),
+    "head8": Variant({"head_bits": 8}),
     "unquantized": Variant(None),
 }
 _OF_CHECKPOINT = {
@@ -44,11 +46,16 @@ _OF_CHECKPOINT = {
     "fp8": Variant({"activations": "fp8"}),
     "static": Variant(),
 }
-HELP = f"{', '.join(ON_LOAD)}; or a 4-bit checkpoint's FOLDER, or FOLDER:{'|'.join(_OF_CHECKPOINT)}"
+_ON_REQUEST = {
+    "attention8": Variant({"attention_bits": 8}),
+    "attention8-head8": Variant({"attention_bits": 8, "head_bits": 8}),
+}
+_MODES = _OF_CHECKPOINT | _ON_REQUEST
+HELP = f"{', '.join(ON_LOAD)}; or a quantized checkpoint's FOLDER, or FOLDER:{'|'.join(_MODES)}"
 
 
 def parse_variants(names: list[str]) -> dict[str, Variant]:
-    """Variants by label. A folder alone stands for every way in which that checkpoint can be served."""
+    """Variants by label. A folder alone stands for every type of activations that it can have."""
     variants: dict[str, Variant] = {}
     for name in names:
         if name in ON_LOAD:
@@ -59,10 +66,10 @@ def parse_variants(names: list[str]) -> dict[str, Variant]:
             raise SystemExit(f"{name} is not a variant. Give {HELP}")
         folder = Path(path).resolve()
         modes = _modes(folder)
-        if mode and mode not in modes:
+        if mode and mode not in (*modes, *_ON_REQUEST):
             raise SystemExit(f"{path} can be served as {', '.join(modes)}, not as {mode}")
         for chosen in [mode] if mode else modes:
-            variant = replace(_OF_CHECKPOINT[chosen], checkpoint=folder)
+            variant = replace(_MODES[chosen], checkpoint=folder)
             if variants.setdefault(f"{folder.name}:{chosen}", variant) != variant:
                 raise SystemExit(f"two checkpoints are called {folder.name}; rename one")
     return variants
@@ -73,8 +80,8 @@ def _modes(checkpoint: Path) -> list[str]:
     if config.get("quant_method") != "compressed-tensors":
         raise SystemExit(f"{checkpoint} is not a compressed-tensors checkpoint")
     groups = config["config_groups"].values()
-    if any(group["weights"]["type"] != "int" for group in groups):
-        return ["weights-only"]
+    if any(group["weights"]["num_bits"] != 4 for group in groups):
+        return ["int8", "fp8"]  # for the experts, which are rounded on load
     static = any((inputs := group.get("input_activations")) and not inputs["dynamic"] for group in groups)
     return [mode for mode in _OF_CHECKPOINT if static or mode != "static"]
 
@@ -141,18 +148,26 @@ def round_weights(model: nn.Module, options: dict[str, Any]) -> None:
     from vllm.model_executor.layers.fused_moe import RoutedExperts
     from vllm.model_executor.layers.linear import LinearBase
 
-    from vllm_w4a8.checkpoints.scheme import Kind, Site
-    from vllm_w4a8.checkpoints.unquantized import UnquantizedReader
+    from vllm_w4a8.checkpoints.checkpoint import Checkpoint
+    from vllm_w4a8.checkpoints.scheme import Scheme
+    from vllm_w4a8.kernels.weights.rtn import quantize_8bit, quantize_int4
     from vllm_w4a8.options import Options
-    from vllm_w4a8.sites import kind_of
+    from vllm_w4a8.planning.guess import Guesses
+    from vllm_w4a8.planning.plan import Request, plan_layer
 
     layers = {n: layer for n, layer in model.named_modules() if isinstance(layer, LinearBase | RoutedExperts)}
-    is_moe = any(isinstance(layer, RoutedExperts) for layer in layers.values())
+    request = Request(Options(**options), any(isinstance(layer, RoutedExperts) for layer in layers.values()))
+    floats = Checkpoint(None)
     for name, layer in layers.items():
-        site = Site(name, kind_of(layer, name), (name,), is_moe)
-        scheme = None if site.kind is Kind.ROUTER else UnquantizedReader().scheme(site, Options(**options))
-        if scheme is not None:
-            for weight in (
-                (*layer.w13_weight, *layer.w2_weight) if site.kind is Kind.EXPERTS else (layer.weight,)
-            ):
-                weight.copy_(scheme.quantize(weight).dequantize())
+        scheme = plan_layer(
+            Guesses(floats, request.architecture).describe(layer, name), floats, request
+        ).scheme
+        if not isinstance(scheme, Scheme):
+            continue
+        size, element = scheme.weight.group.k, scheme.weight.element
+        for weight in (
+            (*layer.w13_weight, *layer.w2_weight) if isinstance(layer, RoutedExperts) else (layer.weight,)
+        ):
+            weight.copy_(
+                (quantize_int4(weight, size) if size else quantize_8bit(weight, element)).dequantize()
+            )

@@ -9,33 +9,36 @@ import functools
 import torch
 from torch import Tensor
 
-from .routing import Chosen, Logits
-from .variants import Activation, InputMap, Variant
-from .weights import KernelWeight
+from .moe import Activation, Epilogue, MoECall, RouterLogits, TopK
+from .quant_types import Element
+from .weights import InputMap, KernelWeight
 
-FP8 = torch.float8_e4m3fn
-LARGEST = {torch.int8: 127.0, FP8: 448.0}
 SMALLEST_SCALE = 1e-30  # an all-zero row gets this scale and exact zeros
 
 
 def quantize(x: Tensor, dtype: torch.dtype, static_scale: Tensor | None = None) -> tuple[Tensor, Tensor]:
     """x ≈ q * scale. Without a static scale each row gets its own, which is NaN if the row holds one."""
-    x, largest = x.float(), LARGEST[dtype]
+    x, element = x.float(), Element.of(dtype)
+    largest = element.largest
     if static_scale is None:
         scale = (x.abs().amax(-1, keepdim=True) * (1 / largest)).clamp(min=SMALLEST_SCALE)
     else:
         scale = static_scale
     scaled = (x * scale.reciprocal()).clamp_(-largest, largest)
-    return (scaled.round_() if dtype == torch.int8 else scaled).to(dtype), scale
+    return (scaled if element.floating else scaled.round_()).to(dtype), scale
 
 
-def mapped(x: Tensor, inputs: InputMap, expert: int = 0) -> Tensor:
+def mapped(x: Tensor, input_map: InputMap, expert: int = 0) -> Tensor:
     """x [..., K] as one expert's weight must meet it, in float32."""
     x = x.float()
-    if inputs.order is not None:
-        order = inputs.order[expert % len(inputs.order)]
-        x = torch.where(order >= 0, x[..., order], 0)
-    return x if inputs.factors is None else x * inputs.factors[expert % len(inputs.factors)]
+    if input_map.perm is not None:
+        perm = input_map.perm[expert % len(input_map.perm)]
+        x = torch.where(perm >= 0, x[..., perm], 0)
+    return (
+        x
+        if input_map.pre_quant_scale is None
+        else x * input_map.pre_quant_scale[expert % len(input_map.pre_quant_scale)]
+    )
 
 
 def activate(x: Tensor, a: Activation) -> Tensor:
@@ -60,12 +63,12 @@ def activate(x: Tensor, a: Activation) -> Tensor:
 
 
 def rms_norm(
-    x: Tensor, residual: Tensor | None, weight: Tensor, eps: float, plus_one: bool
+    x: Tensor, residual: Tensor | None, weight: Tensor, eps: float, zero_centered: bool
 ) -> tuple[Tensor, Tensor | None]:
     """The normed values and the new residual, rounded where vLLM's own norms round them."""
     total = x.float() if residual is None else x.float() + residual.float()
     unit = total * torch.rsqrt(total.square().mean(-1, keepdim=True) + eps)
-    normed = unit * (weight.float() + 1) if plus_one else unit.to(weight.dtype).float() * weight.float()
+    normed = unit * (weight.float() + 1) if zero_centered else unit.to(weight.dtype).float() * weight.float()
     return normed.to(x.dtype), None if residual is None else total.to(x.dtype)
 
 
@@ -75,8 +78,8 @@ def router_logits(normed: Tensor, router: Tensor) -> Tensor:
 
 
 @functools.cache
-def _cpu_has_int8_products() -> bool:
-    # Without VNNI, PyTorch's integer product is either slow or saturates.
+def _cpu_has_int8_gemm() -> bool:
+    # Without VNNI, PyTorch's integer GEMM is either slow or saturates.
     return torch.backends.cpu.get_cpu_capability() == "AVX512" and torch.cpu._is_vnni_supported()
 
 
@@ -89,11 +92,16 @@ def _widen_fp8(values: Tensor) -> Tensor:
     return bits.view(torch.float16).float().mul_(256)
 
 
+def widened(values: Tensor, scales: Tensor, group_size: int) -> Tensor:
+    """FP8 values [..., K] times the scales [..., G] of their groups, as float32."""
+    return _widen_fp8(values) * scales.repeat_interleave(group_size, -1)[..., : values.shape[-1]]
+
+
 def dot(q: Tensor, values: Tensor) -> Tensor:
     """q [M, K] times values [N, K] transposed, as float32. INT8 sums are exact until that last rounding."""
-    if q.dtype != torch.int8:
+    if Element.of(q.dtype).floating:
         return q.float() @ _widen_fp8(values).T
-    if q.is_cpu and _cpu_has_int8_products():
+    if q.is_cpu and _cpu_has_int8_gemm():
         return torch._int_mm(q.contiguous(), values.contiguous().T).float()
     # 1024 products of bytes sum exactly in float32.
     if q.shape[-1] <= 1024:
@@ -115,7 +123,7 @@ def scaled_mm(
     return (y if bias is None else y + bias).to(out_dtype).view(*q.shape[:-1], len(values))
 
 
-def _product(q: Tensor, scale: Tensor, weight: KernelWeight, expert: int) -> Tensor:
+def _gemm(q: Tensor, scale: Tensor, weight: KernelWeight, expert: int) -> Tensor:
     values = weight.values[expert]
     if weight.format.exact:
         size, scales = weight.format.group_size, weight.group_scales[expert]
@@ -131,92 +139,85 @@ def linear(
     q: Tensor, scale: Tensor, weight: KernelWeight, bias: Tensor | None, out_dtype: torch.dtype
 ) -> Tensor:
     """q [M, K] with its scale, times the weight transposed, plus the bias."""
-    y = _product(q, scale, weight, 0)
+    y = _gemm(q, scale, weight, 0)
     return (y if bias is None else y + bias).to(out_dtype)
 
 
-def choose(routing: Logits) -> Chosen:
+def top_k(routing: RouterLogits) -> TopK:
     """The `top_k` largest of each row's softmax. Of equal logits the lowest id comes first."""
     logits = routing.logits.float()
     ids = logits.sort(dim=-1, descending=True, stable=True).indices[:, : routing.top_k]
     weights = (
         logits.gather(-1, ids).softmax(-1) if routing.renormalize else logits.softmax(-1).gather(-1, ids)
     )
-    return Chosen(ids if routing.padding is None else ids.masked_fill(routing.padding[:, None], -1), weights)
+    return TopK(ids if routing.padding is None else ids.masked_fill(routing.padding[:, None], -1), weights)
 
 
 def _intermediate(
-    x: Tensor, weights: Tensor, variant: Variant, expert: int, slots: Tensor, adapter_input: Tensor | None
+    x: Tensor, weights: Tensor, call: MoECall, expert: int, slots: Tensor, adapter_input: Tensor | None
 ) -> Tensor:
-    """From the gate/up products of these slots. It also fills their rows of the `adapter_input`."""
-    adapter = variant.adapter
+    """From the gate/up GEMM's output for these slots. It also fills their rows of the `adapter_input`."""
+    epilogue = call.epilogue or Epilogue()
+    adapter = epilogue.adapter
     if adapter is not None:
-        halves = adapter.gate_up[slots].unflatten(-1, (1 + variant.activation.gated, -1))
-        x = x + mapped(halves, InputMap(adapter.order), expert).flatten(-2)
-    x = x * weights if variant.weight_on_input else x
-    x = activate(x if variant.gate_up_bias is None else x + variant.gate_up_bias[expert], variant.activation)
+        halves = adapter.gate_up[slots].unflatten(-1, (1 + call.activation.gated, -1))
+        x = x + mapped(halves, InputMap(adapter.perm), expert).flatten(-2)
+    x = x * weights if epilogue.weight_on_input else x
+    x = activate(x if call.gate_up_bias is None else x + call.gate_up_bias[expert], call.activation)
     if adapter is not None and adapter_input is not None:
-        order = torch.arange(x.shape[1], device=x.device) if adapter.order is None else adapter.order[expert]
-        adapter_input[slots[:, None], order[order >= 0]] = x[:, order >= 0].to(adapter_input.dtype)
-    return x if variant.down_factors is None else x * variant.down_factors[expert]
+        perm = torch.arange(x.shape[1], device=x.device) if adapter.perm is None else adapter.perm[expert]
+        adapter_input[slots[:, None], perm[perm >= 0]] = x[:, perm >= 0].to(adapter_input.dtype)
+    return x if epilogue.down_pre_quant_scale is None else x * epilogue.down_pre_quant_scale[expert]
 
 
-def moe(
-    q: Tensor,
-    scale: Tensor | None,
-    gate_up: KernelWeight,
-    down: KernelWeight,
-    topk_ids: Tensor,
-    topk_weights: Tensor,
-    out: Tensor,
-    expert_map: Tensor | None,
-    down_input_scale: Tensor | None,
-    inputs: InputMap | None = None,
-    variant: Variant | None = None,
-) -> None:
-    """out[m] = sum over j of weight[m, j] * down(quantize(silu(gate(x[m])) * up(x[m]))), expert ids[m, j].
+def moe(call: MoECall) -> None:
+    """out[m] = sum over j of weight[m, j] * down(quantize(activate(gate_up(x[m])))), expert ids[m, j].
 
     The intermediate and each term are rounded to the output's type; terms are added in float32, in order.
-    With a `variant`, the gate/up products are rounded in place of the intermediate. With `inputs`, q is not
-    quantized yet: each expert maps it and quantizes it, with the static `scale` if there is one.
+    With a down bias, a term is weighted after it is rounded. With an epilogue, the gate/up GEMM's output is
+    rounded in place of the intermediate. With an input map, each expert maps x and quantizes it for itself.
     """
-    (tokens, top_k), experts, dtype = topk_ids.shape, gate_up.format.experts, gate_up.format.dtype
-    ids, weights = topk_ids.flatten().long(), topk_weights.flatten().float()
-    if expert_map is not None:
-        known = (ids >= 0) & (ids < len(expert_map))
-        ids = torch.where(known, expert_map[ids * known], -1)
-    terms = out.new_zeros((tokens * top_k, out.shape[-1]))
-    biases = (
-        None if variant is None or variant.down_bias is None else torch.zeros_like(terms, dtype=torch.float32)
+    gate_up, down, epilogue, out = call.gate_up, call.down, call.epilogue, call.out
+    routing = top_k(call.routing) if isinstance(call.routing, RouterLogits) else call.routing
+    (tokens, choices), experts, dtype = (
+        routing.shape,
+        gate_up.format.experts,
+        gate_up.format.activation.element.dtype,
     )
-    adapter_input = None if variant is None else variant.adapter_input()
+    ids, weights = routing.ids.flatten().long(), routing.weights.flatten().float()
+    if call.expert_map is not None:
+        known = (ids >= 0) & (ids < len(call.expert_map))
+        ids = torch.where(known, call.expert_map[ids * known], -1)
+    x, scale = call.x, call.x_scale
+    if scale is None and not call.input_map:
+        x, scale = quantize(x, dtype, call.input_scale)
+    terms = out.new_zeros((tokens * choices, out.shape[-1]))
+    adapter_input = None if epilogue is None else epilogue.adapter_input(call.activation)
     valid = (ids >= 0) & (ids < experts)
     for expert in ids[valid].unique().tolist():
         slots = (ids == expert).nonzero()[:, 0]
-        rows, weight = slots // top_k, weights[slots, None]
-        if inputs is None:
-            assert scale is not None
-            products = _product(q[rows], scale.reshape(-1).expand(tokens)[rows], gate_up, expert)
+        rows, weight = slots // choices, weights[slots, None]
+        if scale is None:
+            own = mapped(x[rows], call.input_map or InputMap(), expert)
+            products = _gemm(*quantize(own, dtype, call.input_scale), gate_up, expert)
         else:
-            products = _product(*quantize(mapped(q[rows], inputs, expert), dtype, scale), gate_up, expert)
-        if variant is None:
-            gate, up = products.chunk(2, -1)
-            hidden = (torch.nn.functional.silu(gate) * up).to(out.dtype)
+            products = _gemm(x[rows], scale.reshape(-1).expand(tokens)[rows], gate_up, expert)
+        if epilogue is None:
+            hidden = _intermediate(products, weight, call, expert, slots, None).to(out.dtype)
         else:
-            hidden = _intermediate(
-                products.to(out.dtype).float(), weight, variant, expert, slots, adapter_input
-            )
-            weight = torch.ones_like(weight) if variant.weight_on_input else weight
-            if biases is not None and variant.down_bias is not None:
-                biases[slots] = variant.down_bias[expert] * weight
-        static = None if down_input_scale is None else down_input_scale.reshape(-1).expand(experts)[expert]
+            hidden = _intermediate(products.to(out.dtype).float(), weight, call, expert, slots, adapter_input)
+        if call.down_bias is not None or (epilogue is not None and epilogue.weight_on_input):
+            weight = torch.ones_like(weight)
+        static = call.down_input_scale
+        static = None if static is None else static.reshape(-1).expand(experts)[expert]
         hidden_q, hidden_scale = quantize(hidden, dtype, static)
-        terms[slots] = _product(hidden_q, hidden_scale * weight, down, expert).to(out.dtype)
-    parts = [terms] if biases is None else [terms, biases]
-    if variant is not None and variant.adapter is not None and adapter_input is not None:
-        parts.append(torch.where(valid[:, None], variant.adapter.down(adapter_input), 0))
+        term = _gemm(hidden_q, hidden_scale * weight, down, expert)
+        terms[slots] = (term if call.down_bias is None else term + call.down_bias[expert]).to(out.dtype)
+    parts = [terms * torch.where(valid, weights, 0)[:, None] if call.weighs_terms else terms]
+    if epilogue is not None and epilogue.adapter is not None and adapter_input is not None:
+        parts.append(torch.where(valid[:, None], epilogue.adapter.down(adapter_input), 0))
     total = torch.zeros_like(out, dtype=torch.float32)
-    for choice in range(top_k):
+    for choice in range(choices):
         for part in parts:
-            total += part[choice::top_k]
+            total += part[choice::choices]
     out.copy_(total)

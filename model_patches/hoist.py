@@ -5,112 +5,95 @@ norm's output too, as a MoE block's does, that gets the tensor and the Quantized
 """
 
 from collections.abc import Sequence
+from enum import Enum
 from types import MethodType
 from typing import Any
 
 from torch import Tensor, nn
+from vllm.config import CompilationMode, VllmConfig
 from vllm.model_executor.layers.fused_moe import MoERunner
 
-from ..activations import NormedActivation, expose_stock_key
-from .moe_op import Bypass, can_bypass
+from ..architectures import ATTENTION_NORM, HOISTS, NORMS, Hoist, Readers
+from ..layers.quant_activation import NormedActivation, expose_stock_key
+from ..options import Options
+from .bypass import Bypass, can_bypass
 from .norm_quant import hoistable_key, rms_norm_input_quant
 
-_NORMS = ("input_layernorm", "post_attention_layernorm")
-_NATIVE, _TRANSFORMERS = "vllm.model_executor.models", "transformers.models"
-
-# Where a norm's consumer may be; the first that a layer has counts. A path says that nothing else reads the
-# norm's output but its shape, or a router. A tuple of paths says that other code may.
-_QKV, _GATE_UP = ("self_attn.qkv_proj",), ("mlp.gate_up_proj",)
-_MOE = ("mlp.experts", *_GATE_UP)
-_HYBRID = (*_QKV, ("linear_attn.in_proj_qkvz",))
-_LATENT = (
-    *_QKV,
-    ("self_attn.fused_qkv_a_proj",),
-    ("self_attn.q_a_proj", "self_attn.kv_a_proj_with_mqa"),
-    ("self_attn.q_proj", "self_attn.kv_a_proj_with_mqa"),
-)
-Places = Sequence[str | tuple[str, ...]]
-
-# Decoder layer class -> the places for each of _NORMS. Subclasses do not inherit a row.
-ARCHITECTURES: dict[str, tuple[Places, Places]] = {
-    f"{_TRANSFORMERS}.llama.modeling_llama.LlamaDecoderLayer": (_QKV, _GATE_UP),
-    f"{_TRANSFORMERS}.olmoe.modeling_olmoe.OlmoeDecoderLayer": (_QKV, _MOE),
-    f"{_TRANSFORMERS}.qwen2_moe.modeling_qwen2_moe.Qwen2MoeDecoderLayer": (_QKV, _MOE),
-    f"{_NATIVE}.qwen3.Qwen3DecoderLayer": (_QKV, _GATE_UP),
-    f"{_NATIVE}.qwen3_moe.Qwen3MoeDecoderLayer": (_QKV, _MOE),
-    f"{_NATIVE}.qwen3_next.Qwen3NextDecoderLayer": (_HYBRID, _MOE),
-    f"{_NATIVE}.qwen3_5.Qwen3_5DecoderLayer": (_HYBRID, _MOE),
-    "vllm.models.qwen3_5.nvidia.model.Qwen3_5DecoderLayer": (_HYBRID, _MOE),
-    f"{_NATIVE}.deepseek_v2.DeepseekV2DecoderLayer": (_LATENT, _MOE),
-    f"{_NATIVE}.glm4_moe.Glm4MoeDecoderLayer": (_QKV, _MOE),
-    f"{_NATIVE}.mixtral.MixtralDecoderLayer": (_QKV, ("block_sparse_moe.experts",)),
-    f"{_NATIVE}.granitemoe.GraniteMoeDecoderLayer": (_QKV, ("block_sparse_moe.experts",)),
-}
 # A decoder layer with one of these set gathers tokens from other ranks between its first norm and attention.
 _SEQUENCE_PARALLEL = ("use_sequence_parallel_moe", "use_attn_reduce_scatter_for_moe")
 
 
-class _LinearBypass:
-    """As `Bypass`, for a linear."""
+class Unhoisted(Enum):
+    """Why a norm is left as it is. The values are for the summary."""
 
-    def __init__(self, linear: Any) -> None:
-        self.pending: NormedActivation | None = None
-        linear.w4a8_bypass = self
-        linear.forward = MethodType(_bypassed_forward, linear)
-
-
-def _bypassed_forward(linear: Any, x: Any) -> Any:
-    normed, linear.w4a8_bypass.pending = linear.w4a8_bypass.pending, None
-    return type(linear).forward(linear, normed if normed is not None and x is normed.unquantized else x)
+    OFF = "switched off"
+    LORA = "LoRA adapters read unquantized inputs"
+    COMPILED_ALL_REDUCE = 'vLLM fuses the all-reduce into them; "hoist": true takes them over'
+    ALL_REDUCE = "vLLM fuses the all-reduce into them"
+    SEQUENCE_PARALLEL = "sequence parallelism moves tokens after the norm"
+    FLOATS = "the others feed layers that take floats, or reorder or scale them expert by expert"
+    MOVED = "the layers that they feed are not where the plugin expects them"
+    UNKNOWN = "the architecture is not one that the plugin hoists"
 
 
 class _Edge:
     """Where a norm's output goes. A plain object, so that the consumer does not become the norm's child."""
 
-    def __init__(self, consumers: Sequence[nn.Module], only_reader: bool) -> None:
+    def __init__(self, consumers: Sequence[nn.Module], alone: bool) -> None:
         self.consumer, *self.others = consumers
-        self.bypasses: list[Bypass | _LinearBypass] = []
-        if isinstance(self.consumer, MoERunner):
-            self.bypasses = [Bypass(self.consumer)]
-        elif not only_reader:
-            self.bypasses = [_LinearBypass(linear) for linear in consumers]
+        direct = alone and not isinstance(self.consumer, MoERunner)
+        self.bypasses = [] if direct else [Bypass(consumer) for consumer in consumers]
 
 
-def hoist_norms(model: nn.Module) -> str | None:
-    """Fuse every norm that can be with its consumer's quantization. Returns why any are not."""
-    reasons: list[str | None] = []
+def _row_of(layer: nn.Module) -> Hoist | None:
+    return HOISTS.get(f"{type(layer).__module__}.{type(layer).__name__}")
+
+
+def hoist_norms(model: nn.Module, config: VllmConfig, options: Options) -> None:
+    """Fuse every norm that can be with its consumer's quantization. `norms_of` gives the outcome."""
     for layer in model.modules():
-        if row := ARCHITECTURES.get(f"{type(layer).__module__}.{type(layer).__name__}"):
-            reasons += [_hoist(layer, name, places) for name, places in zip(_NORMS, row, strict=True)]
-    if not reasons:
-        return "the architecture is not one that the plugin hoists"
-    return "; ".join(dict.fromkeys(filter(None, reasons))) or None
+        if (row := _row_of(layer)) is None:
+            continue
+        reason = engine_reason(config, options)
+        if row.fuses_all_reduce and config.parallel_config.tensor_parallel_size > 1:
+            reason = reason or Unhoisted.ALL_REDUCE
+        for name, places in row.norms.items():
+            if (norm := getattr(layer, name)) is not None and "w4a8_unhoisted" not in vars(norm):
+                vars(norm)["w4a8_unhoisted"] = reason or _hoist(layer, name, places)
 
 
-def _hoist(layer: nn.Module, name: str, places: Places) -> str | None:
+def engine_reason(config: VllmConfig, options: Options) -> Unhoisted | None:
+    """What keeps every norm from being hoisted."""
+    if options.hoist is False:
+        return Unhoisted.OFF
+    compilation = config.compilation_config
+    fused = compilation.pass_config.fuse_allreduce_rms and compilation.mode == CompilationMode.VLLM_COMPILE
+    if fused and config.parallel_config.tensor_parallel_size > 1 and options.hoist is None:
+        return Unhoisted.COMPILED_ALL_REDUCE
+    return Unhoisted.LORA if config.lora_config else None
+
+
+def _hoist(layer: nn.Module, name: str, places: Sequence[Readers]) -> Unhoisted | None:
     children: dict[str, Any] = dict(layer.named_modules(remove_duplicate=False))
     norm = children[name]
-    if _is_hoisted(norm):
-        return None
     if getattr(norm, "reduce_inputs", False):
-        return "vLLM fuses the all-reduce into them"
-    if name == _NORMS[0] and any(getattr(layer, flag, False) for flag in _SEQUENCE_PARALLEL):
-        return "sequence parallelism moves tokens after the norm"
-    for place in places:
-        paths = (place,) if isinstance(place, str) else place
-        if all(path in children for path in paths):
-            first, *others = (children[path] for path in paths)
-            for consumer in first, *others:
-                expose_stock_key(consumer)
-            if hoistable_key(norm, first) is None or (isinstance(first, MoERunner) and not can_bypass(first)):
-                break
-            alike = [other for other in others if _quantize_alike(norm, first, other)]
-            norm.w4a8_edge = _Edge([first, *alike], only_reader=isinstance(place, str))
-            norm.forward = MethodType(_hoisted_forward, norm)
-            if hasattr(norm, "forward_fused"):
-                norm.forward_fused = MethodType(_hoisted_forward_fused, norm)
-            return None
-    return "the others feed layers that take floats, or reorder or scale them expert by expert"
+        return Unhoisted.ALL_REDUCE
+    if name == ATTENTION_NORM and any(getattr(layer, flag, False) for flag in _SEQUENCE_PARALLEL):
+        return Unhoisted.SEQUENCE_PARALLEL
+    readers = next((place for place in places if all(path in children for path in place.paths)), None)
+    if readers is None:
+        return Unhoisted.MOVED
+    first, *others = (children[path] for path in readers.paths)
+    for consumer in first, *others:
+        expose_stock_key(consumer)
+    if hoistable_key(norm, first) is None or (isinstance(first, MoERunner) and not can_bypass(first)):
+        return Unhoisted.FLOATS
+    alike = [other for other in others if _quantize_alike(norm, first, other)]
+    norm.w4a8_edge = _Edge([first, *alike], readers.alone)
+    norm.forward = MethodType(_hoisted_forward, norm)
+    if hasattr(norm, "forward_fused"):
+        norm.forward_fused = MethodType(_hoisted_forward_fused, norm)
+    return None
 
 
 def _quantize_alike(norm: nn.Module, first: Any, other: Any) -> bool:
@@ -133,14 +116,21 @@ def unlike_consumers(model: nn.Module) -> str | None:
     return None
 
 
-def count_norms(model: nn.Module) -> tuple[int, int]:
-    """How many norms precede attention, an MLP or experts, and how many of them are hoisted."""
-    norms = [module for name, module in model.named_modules() if name.endswith(_NORMS)]
-    return len(norms), sum(map(_is_hoisted, norms))
+def norms_of(model: nn.Module) -> dict[str, Unhoisted | None]:
+    """The norms before attention, an MLP or experts, each with the reason if it is not hoisted."""
+    modules, found = dict(model.named_modules()), {}
+    for name, norm in modules.items():
+        unknown = name.endswith(NORMS) and not _row_of(modules[name.rpartition(".")[0]])
+        if unknown or "w4a8_unhoisted" in vars(norm):
+            found[name] = vars(norm).get("w4a8_unhoisted", Unhoisted.UNKNOWN)
+    return found
 
 
-def _is_hoisted(norm: nn.Module) -> bool:
-    return hasattr(norm, "w4a8_edge")
+def edges_of(model: nn.Module) -> dict[str, list[str]]:
+    """The layers that each hoisted norm quantizes for."""
+    names = {module: name for name, module in model.named_modules()}
+    edges = ((name, getattr(norm, "w4a8_edge", None)) for norm, name in names.items())
+    return {name: [names[layer] for layer in (edge.consumer, *edge.others)] for name, edge in edges if edge}
 
 
 def _produce(norm: Any, x: Tensor, residual: Tensor | None) -> tuple[Any, Tensor]:

@@ -7,12 +7,14 @@ from typing import Any
 from torch import Tensor, nn
 from vllm.model_executor.layers.fused_moe import MoERunner, RoutedExperts
 from vllm.model_executor.layers.fusion.quant_activation import get_input_quant_key
-from vllm.model_executor.layers.layernorm import GemmaRMSNorm, RMSNorm
+from vllm.model_executor.layers.layernorm import RMSNorm
 from vllm.model_executor.layers.quantization.utils.quant_utils import QuantKey
 
-from ..activations import QUANT_KEYS, NormedActivation
 from ..kernels import ops
-from ..method import W4A8Method
+from ..kernels.quant_types import BLOCK_FP8_INPUT
+from ..layers.base import W4A8Method
+from ..layers.producers import is_zero_centered
+from ..layers.quant_activation import QUANT_KEYS, NormedActivation
 from .router import hoisted_router
 
 __all__ = ["rms_norm_input_quant"]
@@ -24,12 +26,16 @@ def _eight_bits(router: Tensor | None, keep_normed: bool, **norm: Any) -> tuple[
     return *ops.rms_norm_quant(keep_normed=keep_normed, **norm), None
 
 
+def _blocks(router: None, static_scale: None, pre_quant_scale: None, **norm: Any) -> tuple[Any, ...]:
+    return *ops.rms_norm_quant_blocks(**norm), None
+
+
+_BLOCKS = QUANT_KEYS[BLOCK_FP8_INPUT]
 # The fused kernel for each key. Dynamo can compare keys but not hash them, so this is no dict.
 _PRODUCERS: tuple[tuple[QuantKey, Callable[..., Any]], ...] = tuple(
-    (key, partial(_eight_bits, dtype=dtype)) for (dtype, _), key in QUANT_KEYS.items()
+    (key, _blocks if key == _BLOCKS else partial(_eight_bits, dtype=kind.element.dtype))
+    for kind, key in QUANT_KEYS.items()
 )
-# By name, because only a CUDA machine imports it.
-_QWEN3_5_NORM = "Qwen3_5RMSNorm"
 
 
 def rms_norm_input_quant(
@@ -41,9 +47,9 @@ def rms_norm_input_quant(
     experts. Returns the consumer's input and the new residual, which is `x` itself if there was none.
 
     The input is a `QuantizedActivation` if the consumer asks for INT8 or FP8, per token or with a static
-    per-tensor scale, and includes the consumer's pre-quant scale. For experts, or with `keep_unquantized`,
-    its `unquantized` field holds the plain values, which a router needs. Any other consumer or norm gets the
-    plain norm's tensor.
+    per-tensor scale, or for FP8 in groups of 128. It includes the consumer's pre-quant scale. For experts, or
+    with `keep_unquantized`, its `unquantized` field holds the plain values, which a router needs. Any other
+    consumer or norm gets the plain norm's tensor.
     """
     key = hoistable_key(norm, consumer)
     if key is None:
@@ -60,12 +66,12 @@ def rms_norm_input_quant(
         residual=residual,
         weight=norm.weight,
         eps=norm.variance_epsilon,
-        plus_one=not isinstance(norm, RMSNorm),
+        zero_centered=not isinstance(norm, RMSNorm),
         router=hoisted_router(consumer),
         static_scale=static_scale,
         keep_normed=routed or keep_unquantized,
         reference=not x.is_cuda or getattr(layer.quant_method, "reference", False),
-        factors=getattr(layer, "input_factors", None),
+        pre_quant_scale=getattr(layer, "input_factors", None),
     )
     return NormedActivation(q, scale, x.dtype, x.shape, key, normed, logits), x if total is None else total
 
@@ -75,13 +81,15 @@ def hoistable_key(norm: nn.Module | None, consumer: nn.Module | None) -> QuantKe
     if isinstance(norm, RMSNorm):
         if not norm.has_weight or norm.variance_size_override is not None:
             return None
-    elif not isinstance(norm, GemmaRMSNorm) and type(norm).__name__ != _QWEN3_5_NORM:
+    elif not is_zero_centered(norm):
         return None
     layer = _weights_of(consumer)
     method = getattr(layer, "quant_method", None)
     if method is None:
         return None
     key = get_input_quant_key(layer)
+    if key is not None and key == _BLOCKS and layer.input_size % key.scale.group_shape.col:
+        return None
     if isinstance(method, W4A8Method) and method.maps_inputs:  # its key is hidden from vLLM's producers
         key = None if method.gathers or getattr(layer, "requires_unquantized_input", False) else method.key
     return key if key is not None and _producer(key) is not None else None

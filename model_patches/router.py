@@ -11,7 +11,7 @@ from vllm import envs
 from vllm.model_executor.layers.fused_moe.router.gate_linear import GateLinear
 from vllm.model_executor.layers.linear import UnquantizedLinearMethod
 
-from ..activations import attached
+from ..layers.quant_activation import attached
 
 
 def hoist_router(runner: Any) -> None:

@@ -3,6 +3,7 @@
 This file does not import vLLM: the kernel tests run without it.
 """
 
+import gc
 import os
 
 if "PYTEST_XDIST_WORKER" in os.environ:  # PyTorch reads this as it is imported
@@ -40,3 +41,17 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a GPU")
     if item.get_closest_marker("cpu_mode") and ON_GPU:
         pytest.skip("needs W4A8_CPU=1")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def imports_are_not_garbage():
+    """Each engine collects garbage many times, and a pass over all that is imported takes seconds.
+
+    So that is frozen once. vLLM would thaw it as an engine stops, and freeze each engine as it starts.
+    """
+    gc.collect()
+    gc.freeze()
+    with pytest.MonkeyPatch.context() as patch:
+        for name in "freeze", "unfreeze":
+            patch.setattr(gc, name, lambda: None)
+        yield

@@ -8,7 +8,7 @@ import torch
 from tests.support.compressed import quantization_config
 from tests.support.engine import engine, prompt_logprobs
 from tests.support.models import load_reference, random_tokens, reference_logprobs, write_model
-from tests.support.plugin import counted_quantizations, engine_config, load_model, model_of
+from tests.support.plugin import counted_quantizations, engine_config, load_model, model_of, plugin_log
 
 pytestmark = pytest.mark.cpu_mode
 
@@ -39,8 +39,14 @@ def test_a_quantized_checkpoint_is_claimed_only_with_the_flag(tmp_path):
 
 
 def test_another_format_is_refused_by_name(tmp_path):
-    with pytest.raises(ValueError, match="cannot read a checkpoint with quant_method 'mxfp4'"):
-        engine_config(declare(write_model(tmp_path, "qwen3"), {"quant_method": "mxfp4"}))
+    with pytest.raises(ValueError, match="cannot read a checkpoint with quant_method 'bitsandbytes'"):
+        engine_config(declare(write_model(tmp_path, "qwen3"), {"quant_method": "bitsandbytes"}))
+
+
+def test_options_without_the_flag_get_a_warning(tmp_path):
+    with plugin_log() as log:
+        load_model(write_model(tmp_path, "qwen3"), {"hoist": False}, quantization=None)
+    assert "its options do nothing without --quantization w4a8_moe" in log.getvalue()
 
 
 def test_a_bad_option_stops_the_load(tmp_path):

@@ -3,35 +3,30 @@
 import ast
 import graphlib
 from importlib.util import resolve_name
-from pathlib import Path
 
 import pytest
 
 import vllm_w4a8
+from tests.support.source import modules
 
 PACKAGE = vllm_w4a8.__name__
 
-# Lowest first. A part may import from its own layer and from those before it.
+# Lowest first. A part may import from those before it, and not from the others in its own row.
 LAYERS = [
-    ("kernels", "options"),
-    ("columns", "checkpoints"),
-    ("vllm_internals", "activations", "sites", "staging", "moe_features", "pickles", "refusals", "cpu"),
-    ("method", "expert_loading", "linear", "lora", "modular", "moe"),
+    ("errors", "kernels", "architectures"),
+    ("options", "checkpoints", "cpu"),
+    ("compat", "quantize"),
+    ("planning",),
+    ("loading",),
+    ("layers",),
     ("model_patches",),
-    ("selection", "balancing", "reloading", "reload_source", "report", "startup"),
-    ("config", "modelopt_config"),
-    ("demo", "inspection", "quantize", "tune", "cli"),
+    ("report", "config"),
+    ("engine",),
+    ("cli",),
 ]
 LEVELS = {name: level for level, layer in enumerate(LAYERS) for name in layer}
-
-
-def modules():
-    """Each module's path, by its name within the package. Two of the folders are links."""
-    root = Path(vllm_w4a8.__file__).parent
-    paths = [*root.glob("*.py"), *(path for folder in root.iterdir() for path in folder.rglob("*.py"))]
-    return {
-        ".".join(p.relative_to(root.parent).with_suffix("").parts).removesuffix(".__init__"): p for p in paths
-    }
+# vLLM calls these, and they hand over to the part that does the work.
+ENTRY_POINTS = {PACKAGE, f"{PACKAGE}.cpu"}
 
 
 def nodes(tree):
@@ -66,19 +61,19 @@ def test_every_part_has_a_layer(graph):
     assert {part(name) for name in graph} - {""} == LEVELS.keys()
 
 
-def test_no_module_imports_from_a_layer_above_its_own(graph):
+def test_no_module_imports_from_a_layer_above_or_beside_its_own(graph):
     upward = [
         f"{name} imports {other}"
         for name, imported in graph.items()
         for other in imported & graph.keys()
-        if PACKAGE not in (name, other) and LEVELS[part(other)] > LEVELS[part(name)]
+        if name not in ENTRY_POINTS and other != PACKAGE and part(other) != part(name)
+        if LEVELS[part(other)] >= LEVELS[part(name)]
     ]
     assert not upward
 
 
 def test_there_is_no_cycle(graph):
-    """The package's own module is the entry point, and gives the others only its version."""
-    order = graphlib.TopologicalSorter(graph | {PACKAGE: set()}).static_order()
+    order = graphlib.TopologicalSorter(graph | dict.fromkeys(ENTRY_POINTS, ())).static_order()
     assert graph.keys() <= set(order)
 
 
@@ -87,15 +82,21 @@ def imported_by(graph, *parts):
 
 
 def test_the_lowest_layers_and_the_quantizer_need_no_vllm(graph):
-    found = imported_by(graph, *LAYERS[0], *LAYERS[1], "staging", "quantize")
+    found = imported_by(graph, "errors", "kernels", "architectures", "options", "checkpoints", "quantize")
     assert "torch" in found and not [name for name in found if name.partition(".")[0] == "vllm"]
 
 
 def test_kernels_know_no_formats_and_readers_only_the_canonical_form(graph):
     assert {part(name) for name in imported_by(graph, "kernels") & graph.keys()} == {"kernels"}
     known = {name for name in imported_by(graph, "checkpoints") & graph.keys() if part(name) == "kernels"}
-    assert known == {f"{PACKAGE}.kernels.weights"}
+    assert known == {f"{PACKAGE}.kernels.{name}" for name in ("quant_types", "utils", "weights")}
 
 
 def test_the_package_does_not_import_its_tests_or_benchmarks(graph):
     assert not {"tests", "eval"} & {other.partition(".")[0] for names in graph.values() for other in names}
+
+
+def test_the_benchmarks_do_not_import_the_tests(pytestconfig):
+    files = list((pytestconfig.rootpath / "eval").rglob("*.py"))
+    found = {name: path for path in files for name in imports_of("eval.a.b", path, ())}
+    assert "torch" in found and not {name: path for name, path in found.items() if name.startswith("tests")}

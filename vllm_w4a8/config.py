@@ -3,44 +3,36 @@
 Every vLLM process imports this module, with the flag or without, so the rest is imported on first use.
 """
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
 from vllm.model_executor.layers.quantization.base_config import QuantizationConfig, QuantizeMethodBase
 
-from .options import NAME
+from .compat.version import check_vllm_version
+from .errors import NAME
+from .planning import building
+
+if TYPE_CHECKING:
+    from .checkpoints.checkpoint import Checkpoint
 
 
 class W4A8Config(QuantizationConfig):
     def __init__(self, quantization_config: dict[str, Any] | None = None) -> None:
         """vLLM passes nothing for a checkpoint that is not quantized."""
-        from .refusals import check_vllm_version
+        from .checkpoints.checkpoint import Checkpoint
 
         check_vllm_version()
         super().__init__()
         self.declared = quantization_config
-        self._open({})
+        self.learn(Checkpoint(quantization_config))
 
-    def _open(self, headers: dict[str, Any], model_type: str = "") -> None:
-        from .checkpoints.checkpoint import Checkpoint
-
-        self.checkpoint = None if self.declared is None else Checkpoint(self.declared, headers, model_type)
-        blocked = self.checkpoint and self.checkpoint.block_scheme()
-        if blocked and "weight_block_size" in blocked.config:  # some models lay out fused projections by it
-            self.weight_block_size = blocked.config["weight_block_size"]
-
-    def maybe_update_config(
-        self, model_name: str, hf_config: Any = None, revision: str | None = None
-    ) -> None:
-        """Read the tensors' headers. For a float checkpoint that only checks the files already here."""
-        from .checkpoints.config_files import older_config
-        from .checkpoints.headers import read_headers
-
-        # vLLM has fetched the JSON files by now.
-        self.declared = self.declared or older_config(model_name, revision, fetch=False)
-        model_type = hf_config.get_text_config().model_type if hf_config else ""
-        self._open(read_headers(model_name, revision, fetch=self.declared is not None), model_type)
+    def learn(self, checkpoint: "Checkpoint") -> None:
+        """What vLLM's own code asks of a config: by its fields at first, and later by the tensors."""
+        self.kv_cache = checkpoint.format.kv_cache if checkpoint.format else None
+        vars(self).pop("weight_block_size", None)
+        if blocked := checkpoint.block_scheme():  # some models lay out fused projections by it
+            self.weight_block_size = list(blocked.weight.group)
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "W4A8Config":
@@ -70,14 +62,16 @@ class W4A8Config(QuantizationConfig):
         return []
 
     def apply_vllm_mapper(self, hf_to_vllm_mapper: Any) -> None:
-        if self.checkpoint:
-            self.checkpoint.rename(hf_to_vllm_mapper.map_name)
+        if builder := building.current.get():
+            builder.rename(hf_to_vllm_mapper.map_name)
 
     def get_quant_method(self, layer: nn.Module, prefix: str) -> QuantizeMethodBase | None:
-        from . import selection, startup
+        from .layers.select import check_outside_a_build
 
-        startup.watch_for_model(layer, self)
-        return selection.method_for(layer, prefix, self.checkpoint, self.packed_modules_mapping)
+        if builder := building.current.get():
+            return builder.method_for(layer, prefix, self.declared)
+        check_outside_a_build(layer, prefix)
+        return None
 
     def get_checkpoint_weight_mapper(self) -> Any:  # type: ignore[override]
         """The base class's drops every `g_idx`, which would lose an activation order."""
@@ -88,15 +82,13 @@ class W4A8Config(QuantizationConfig):
     # vLLM asks the following on behalf of the layers that keep its own methods.
 
     def get_cache_scale_mapper(self) -> Any:  # type: ignore[override]
-        from .selection import stock_config
+        from .layers.select import stock_config
 
-        cache = self.checkpoint and self.checkpoint.format.kv_cache
-        return (stock_config(cache) if cache else QuantizationConfig).get_cache_scale_mapper()
+        return (stock_config(self.kv_cache) if self.kv_cache else QuantizationConfig).get_cache_scale_mapper()
 
     @property
     def kv_cache_scheme(self) -> dict[str, Any] | None:
-        cache = self.checkpoint and self.checkpoint.format.kv_cache
-        return cache.config.get("kv_cache_scheme") if cache else None
+        return self.kv_cache.config.get("kv_cache_scheme") if self.kv_cache else None
 
     def has_blocked_weights(self) -> bool:
-        return self.checkpoint is not None and self.checkpoint.block_scheme() is not None
+        return hasattr(self, "weight_block_size")

@@ -1,42 +1,53 @@
 """The back ends: the checkpoint that each is given, and the settings that make vLLM choose it."""
 
+import json
 from dataclasses import dataclass, field
 from typing import Any
 
 GROUP = 128
-INT4_BITS = 4 + 16 / GROUP  # with its share of a 16-bit scale
+BITS = {"int4": 4 + 16 / GROUP, "mxfp4": 4 + 8 / 32, "nvfp4": 4 + 8 / 16}  # with a weight's share of a scale
 
 _WEIGHTS = {
-    4: {"num_bits": 4, "type": "int", "symmetric": True, "strategy": "group", "group_size": GROUP},
+    4: {"num_bits": 4, "type": "int", "symmetric": True, "strategy": "group"},
     8: {"num_bits": 8, "type": "float", "symmetric": True, "strategy": "channel"},
 }
+_FP4_CONFIGS = {  # stock vLLM gives the first DeepSeek-V4's method
+    "mxfp4": {"quant_method": "fp8", "activation_scheme": "dynamic", "store_dtype": "mxfp4"},
+    "nvfp4": {"quant_method": "modelopt", "quant_algo": "NVFP4", "group_size": 16, "ignore": ["lm_head"]},
+}
+_HUMMING_TYPES = {"int8": "int8", "fp8": "float8e4m3"}
 
 
 @dataclass(frozen=True)
 class Backend:
-    weight_bits: int  # INT4 in groups, FP8 per channel, or BF16
+    weight_bits: int  # 4 in `form`, FP8 per channel, or BF16
     activations: str  # "int8", "fp8" or "bf16"
     kernel: str | None = None  # vLLM's --moe-backend or --linear-backend; None is this plugin
     static: bool = False
     options: dict[str, Any] = field(default_factory=dict)  # the plugin's
     attention: bool = False  # a model's attention projections are stored and run as its experts are
+    form: str = "int4"  # a key of `BITS`
+    group: int = GROUP  # of INT4
 
     @property
     def stored_bits(self) -> float:
-        return INT4_BITS if self.weight_bits == 4 else self.weight_bits
+        return BITS[self.form] if self.weight_bits == 4 else self.weight_bits
 
     @property
     def wants_minus_eight(self) -> bool:
         """Humming recodes weights that lack -8, which is faster with FP8 and slower with 16-bit inputs."""
-        return self.kernel == "humming" and self.activations == "bf16"
+        return (self.kernel, self.activations, self.form) == ("humming", "bf16", "int4")
 
-    def _int8_by_environment(self, experts: bool) -> bool:
-        """On a GPU, vLLM has no compressed-tensors scheme for INT4 x INT8 experts."""
-        return experts and self.kernel == "humming" and self.activations == "int8"
+    def _inputs_by_environment(self, experts: bool) -> bool:
+        """On a GPU, vLLM has no compressed-tensors scheme for INT4 x INT8 experts. FP4 declares no 8 bits."""
+        undeclared = ("int8",) if self.form == "int4" else ("int8", "fp8")
+        return experts and self.kernel == "humming" and self.activations in undeclared
 
     def environment(self, experts: bool) -> dict[str, str]:
-        if self._int8_by_environment(experts):
-            return {"VLLM_HUMMING_INPUT_QUANT_CONFIG": '{"dtype": "int8"}'}
+        if self._inputs_by_environment(experts):
+            return {
+                "VLLM_HUMMING_INPUT_QUANT_CONFIG": json.dumps({"dtype": _HUMMING_TYPES[self.activations]})
+            }
         # Otherwise vLLM gives Humming's linears 16-bit inputs wherever the weights are in groups.
         strict = not experts and self.kernel == "humming" and self.activations != "bf16"
         return {"VLLM_STRICT_QUANT_SCHEME": "1"} if strict else {}
@@ -45,8 +56,10 @@ class Backend:
         """What the checkpoint's config.json says about quantization."""
         if self.weight_bits == 16:
             return {}
+        if self.form != "int4":
+            return {"quantization_config": _FP4_CONFIGS[self.form]}
         inputs = None
-        if self.activations != "bf16" and not self._int8_by_environment(experts):
+        if self.activations != "bf16" and not self._inputs_by_environment(experts):
             inputs = {
                 "num_bits": 8,
                 "type": "int" if self.activations == "int8" else "float",
@@ -54,7 +67,8 @@ class Backend:
                 "strategy": "tensor" if self.static else "token",
                 "dynamic": not self.static,
             }
-        group = {"targets": ["Linear"], "weights": _WEIGHTS[self.weight_bits], "input_activations": inputs}
+        weights = _WEIGHTS[self.weight_bits] | ({"group_size": self.group} if self.weight_bits == 4 else {})
+        group = {"targets": ["Linear"], "weights": weights, "input_activations": inputs}
         config = {
             "quant_method": "compressed-tensors",
             "format": "pack-quantized" if self.weight_bits == 4 else "float-quantized",
@@ -65,7 +79,8 @@ class Backend:
 
     def engine_arguments(self, experts: bool, on_gpu: bool) -> dict[str, Any]:
         if self.kernel is None:
-            return {"quantization": "w4a8_moe", "additional_config": {"w4a8_moe": self.options}}
+            options = self.options | ({} if self.form == "int4" else {"activations": self.activations})
+            return {"quantization": "w4a8_moe", "additional_config": {"w4a8_moe": options}}
         if not on_gpu and self.weight_bits == 16:  # CPU mode has one kernel for these
             return {}
         linears = not experts or (self.attention and self.weight_bits == 4)
@@ -88,6 +103,9 @@ BACKENDS = {
     "cutlass-w4a8-fp8": Backend(4, "fp8", "cutlass"),
     "marlin-w4a16": Backend(4, "bf16", "marlin"),
     "machete-w4a16": Backend(4, "bf16", "machete"),
+    "triton-w4a16": Backend(4, "bf16", "triton"),
+    "flashinfer-w4a16": Backend(4, "bf16", "flashinfer_cutlass"),
+    "stock": Backend(4, "bf16", "auto"),  # whatever vLLM chooses
     "fp8-w8a8": Backend(8, "fp8", "triton"),
     "bf16": Backend(16, "bf16", "triton"),
 }

@@ -4,8 +4,8 @@ import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from .backends import INT4_BITS, is_ours
-from .plan import ROUTINGS, Row
+from .backends import BITS, is_ours
+from .plan import MOE_SUITES, ROUTINGS, Row
 from .results import Data
 
 # The engine's figures, and whether more is better.
@@ -37,7 +37,7 @@ def good_rows(data: Data, **fields: object) -> list[Row]:
 
 
 def routings(data: Data) -> Sequence[str | None]:
-    return list(ROUTINGS) if data["suite"] == "moe" else [None]
+    return list(ROUTINGS) if data["suite"] in MOE_SUITES else [None]
 
 
 def ours_in(data: Data) -> list[str]:
@@ -64,7 +64,7 @@ def floor_microseconds(row: Row, card: Row) -> float | None:
     """The larger of the time to move the bytes, with weights at 4 bits, and the time to multiply."""
     if "tops" not in card:
         return None
-    moved = row["bytes"] if "bytes" in row else row["weights"] * INT4_BITS / 8
+    moved = row["bytes"] if "bytes" in row else row["weights"] * BITS[row.get("form", "int4")] / 8
     return float(max(moved / card["gb_per_s"] / 1e3, row.get("operations", 0) / card["tops"] / 1e6))
 
 

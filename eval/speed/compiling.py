@@ -11,7 +11,8 @@ from pathlib import Path
 import torch
 
 from vllm_w4a8.kernels import ops, reference
-from vllm_w4a8.kernels.routing import Logits
+from vllm_w4a8.kernels.moe import MoECall, RouterLogits
+from vllm_w4a8.kernels.quant_types import INT8, QuantType
 from vllm_w4a8.kernels.weights import Int4Weight, KernelWeight
 
 from .plan import MOE_SHAPES, Experts, Row
@@ -26,7 +27,9 @@ _MODELS: dict[str, tuple[Experts, list[tuple[int, int]]]] = {
 def _weight(*shape: int, kernels: str, gated: bool = False) -> KernelWeight:
     codes = torch.randint(256, (*shape[:-1], shape[-1] // 2), dtype=torch.uint8, device="cuda")
     scales = torch.ones(*shape[:-1], shape[-1] // 128, device="cuda")
-    return ops.prepare(Int4Weight(codes, scales, None, 128, shape[-1]), torch.int8, gated, kernels)
+    return ops.prepare(
+        Int4Weight(codes, scales, None, 128, shape[-1]), QuantType(INT8), backend=kernels, gated=gated
+    )
 
 
 def _first_calls(model: str, kernels: str, cache: str) -> float:
@@ -36,17 +39,15 @@ def _first_calls(model: str, kernels: str, cache: str) -> float:
     down = _weight(count, hidden, width, kernels=kernels)
     linears = [_weight(*shape, kernels=kernels) for shape in shapes]
     x = torch.randn(8192, hidden, dtype=torch.bfloat16, device="cuda")
-    logits = Logits(x[:, :count], top_k, True)
-    routing = logits if ops.fuses_top_k(gate_up, count, top_k) else reference.choose(logits)
+    logits = RouterLogits(x[:, :count], top_k, True)
+    routing = logits if ops.fuses_top_k(gate_up.format, count, top_k) else reference.top_k(logits)
     torch.cuda.synchronize()
     start = time.perf_counter()
     ops.rms_norm_quant(x, None, x[0], 1e-6, False, torch.int8)
     q, scale, *_ = ops.rms_norm_route(x, x, x[0], 1e-6, False, torch.int8, router=x[:count])
-    ops.moe(q, scale, gate_up, down, routing, torch.empty_like(x))
+    ops.moe(MoECall(x=q, x_scale=scale, gate_up=gate_up, down=down, routing=routing, out=torch.empty_like(x)))
     for weight in linears:
-        ops.linear(
-            *ops.quantize(x.new_zeros(len(x), weight.format.columns), torch.int8), weight, None, x.dtype
-        )
+        ops.linear(*ops.quantize(x.new_zeros(len(x), weight.format.k), torch.int8), weight, None, x.dtype)
     torch.cuda.synchronize()
     return round(time.perf_counter() - start, 1)
 

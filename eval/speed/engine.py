@@ -13,13 +13,13 @@ from vllm import LLM, SamplingParams
 from vllm.model_executor.model_loader import DefaultModelLoader, register_model_loader
 
 from . import model as generated
-from .backends import BACKENDS, is_ours
+from .backends import is_ours
 from .clocks import busy_seconds, wall_seconds
 from .compare import time_ratio
-from .plan import MODELS, Job, Row
+from .plan import ENGINE_SUITES, Job, Row
 from .processes import describe_error
 from .timing import ON_GPU, release_memory, verdict
-from .vllm_setup import engine_arguments, graph_arguments, kernels_of, without_graphs
+from .vllm_setup import engine_arguments, graph_arguments, kernels_of, without_graphs, write_headers
 
 _BATCH = 64
 _STEP_TOKENS = 8192
@@ -35,8 +35,8 @@ def _weight_bytes(worker: Any) -> int:
 
 class Benchmark:
     def __init__(self, job: Job) -> None:
-        self.job, self.model = job, MODELS[job.shapes[0]]
-        self.backend = replace(BACKENDS[job.backend], attention=self.model.int4_attention)
+        self.job, self.model = job, ENGINE_SUITES[job.suite][job.shapes[0]]
+        self.backend = replace(job.setting, attention=self.model.int4_attention)
         self.samples: list[dict[str, float]] = []
         self.row: Row = {"shape": job.shapes[0]}
 
@@ -84,6 +84,8 @@ class Benchmark:
             def get_all_weights(self, *unused: Any) -> Any:
                 return generated.checkpoint(model, backend)
 
+        if model.experts.is_gpt_oss:
+            write_headers(self.job.folder, generated.checkpoint(model, backend))
         longest = max(model.prefill[1], model.prompt + model.generated) + 16
         cached_tokens = _BATCH * (model.prompt + model.generated + 16) + _STEP_TOKENS
         return LLM(

@@ -14,8 +14,10 @@ from vllm.distributed import init_distributed_environment, initialize_model_para
 from vllm.utils.torch_utils import set_default_torch_dtype
 from vllm.v1.worker.workspace import init_workspace_manager, reset_workspace_manager
 
+from vllm_w4a8.layers.select import SingleLayers
+from vllm_w4a8.planning.building import answered_by
+
 from . import humming_tiles
-from .backends import BACKENDS
 from .plan import Job
 from .timing import DEVICE, ON_GPU, GraphBenchmark
 from .vllm_setup import engine_arguments
@@ -24,7 +26,7 @@ from .vllm_setup import engine_arguments
 class LayerBenchmark(GraphBenchmark):
     def __init__(self, job: Job, experts: bool, gemm_rows: Collection[int]) -> None:
         super().__init__(job)
-        self.backend = BACKENDS[job.backend]
+        self.backend = job.setting
         if self.backend.kernel == "humming" and ON_GPU:
             humming_tiles.compile_only(gemm_rows)
             os.nice(5)  # its compiler takes every core, and the others' work on one would finish last
@@ -52,7 +54,7 @@ class LayerBenchmark(GraphBenchmark):
     def build(self, create: Callable[[str], nn.Module], load: Callable[[Any], Any]) -> nn.Module:
         """vLLM's three steps. `create` takes a name; `load` returns the module that holds the weights."""
         with torch.inference_mode(False), torch.no_grad(), set_default_torch_dtype(torch.bfloat16):
-            with torch.device(DEVICE):
+            with torch.device(DEVICE), answered_by(SingleLayers()):
                 layer = create(f"model.layers.{next(self.numbers)}.mlp")
             holder = load(layer)
             holder.quant_method.process_weights_after_loading(holder)

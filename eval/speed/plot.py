@@ -10,6 +10,7 @@ from matplotlib.figure import Figure
 from . import results, tables
 from .backends import is_ours
 from .compare import engine_figures, floor_microseconds, good_rows, mean_speedup, points, routings
+from .plan import ENGINE_SUITES
 from .results import Data
 from .summary import summary
 
@@ -90,10 +91,10 @@ def engine(data: Data, shape: str) -> Figure:
 
 
 def figures(data: Data) -> Iterator[tuple[str, Figure]]:
-    if data["suite"] == "engine":
+    if data["suite"] in ENGINE_SUITES:
         yield from ((f"engine-{shape}", engine(data, shape)) for shape in data["shapes"])
         return
-    if points(data, "ours-int8", "even"):
+    if data["suite"] == "moe" and points(data, "ours-int8", "even"):
         yield "headline", headline(data)
     if "tops" in data["card"]:
         for routing in routings(data):

@@ -45,10 +45,10 @@ def _work(job: Job, log: Path, parent: Connection) -> None:
     os.environ.setdefault("VLLM_HOST_IP", "127.0.0.1")
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     os.environ.setdefault("OMP_NUM_THREADS", "1")  # a waiting job's threads must not spin
-    if backend := BACKENDS.get(job.backend):
-        os.environ.update(backend.environment(experts=job.suite != "dense"))
+    if job.backend in BACKENDS:
+        os.environ.update(job.setting.environment(experts=job.suite != "dense"))
     try:
-        benchmark = importlib.import_module(f"{__package__}.{job.suite}").Benchmark(job)
+        benchmark = importlib.import_module(f"{__package__}.{job.module}").Benchmark(job)
         while True:
             for row in getattr(benchmark, parent.recv())() or ():
                 parent.send(row)

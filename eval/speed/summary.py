@@ -14,7 +14,7 @@ from .compare import (
     points,
     routings,
 )
-from .plan import Row
+from .plan import ENGINE_SUITES, Row
 from .results import Data
 
 _MOST_GAPS = 12
@@ -91,7 +91,9 @@ def engine_lines(data: Data) -> Iterator[str]:
 
 
 def lines(data: Data) -> Iterator[str]:
-    yield from {"norm": norm_lines, "engine": engine_lines}.get(data["suite"], layer_lines)(data)
+    yield from (dict.fromkeys(ENGINE_SUITES, engine_lines) | {"norm": norm_lines}).get(
+        data["suite"], layer_lines
+    )(data)
 
 
 def summary(files: dict[str, Data]) -> str:

@@ -1,6 +1,7 @@
 """The data files as Markdown."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 
 from . import summary
 from .backends import BACKENDS, is_ours
@@ -14,10 +15,11 @@ from .compare import (
     points,
     routings,
 )
-from .plan import Row
+from .plan import ENGINE_SUITES, Row
 from .results import Data
 
 TITLES = {"moe": "MoE layer", "dense": "Dense linear", "norm": "Fused norm", "engine": "Whole engine"}
+TITLES |= {"mxfp4": "MXFP4 MoE layer", "nvfp4": "NVFP4 MoE layer", "gpt-oss": "Whole engine, MXFP4"}
 
 
 def _table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
@@ -39,7 +41,10 @@ def _setting(data: Data) -> str:
 
 
 def _rates(row: Row) -> list[str]:
-    moved = row["bytes"] if "bytes" in row else row["weights"] * BACKENDS[row["backend"]].stored_bits / 8
+    if (moved := row.get("bytes")) is None:
+        moved = (
+            row["weights"] * replace(BACKENDS[row["backend"]], form=row.get("form", "int4")).stored_bits / 8
+        )
     tops = [f"{row['operations'] / row['microseconds'] / 1e6:.0f}"] if "operations" in row else []
     return [f"{moved / row['microseconds'] / 1e3:.0f}", *tops]
 
@@ -108,7 +113,7 @@ def _checks(data: Data) -> str:
 
 def _section(data: Data) -> Iterator[str]:
     yield from (f"## {TITLES[data['suite']]}", _setting(data), _bullets(summary.lines(data)))
-    if data["suite"] == "engine":
+    if data["suite"] in ENGINE_SUITES:
         yield from (_engine_table(data), "### Points lost", _bullets(_lost_figures(data)))
     else:
         for routing in routings(data):

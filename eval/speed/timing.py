@@ -18,7 +18,8 @@ from .processes import describe_error
 ON_GPU = not cpu.enabled()
 DEVICE = "cuda" if ON_GPU else "cpu"
 CALLS = 8
-TOLERANCE = 0.2  # of the worst row. Rounding to FP8 costs less; a misplaced weight or token costs about 1
+# Of the worst row. The largest in results/speed is 0.097, with FP8; a misplaced weight or token costs 1.
+TOLERANCE = 0.13
 _REPLAYS, _DISCARDED = 12, 2
 
 

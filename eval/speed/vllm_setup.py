@@ -6,23 +6,40 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import nn
 from vllm import LLM, ModelRegistry
+from vllm.model_executor.models.gpt_oss import GptOssForCausalLM
 from vllm.model_executor.models.qwen3_moe import Qwen3MoeForCausalLM
 from vllm.model_inspection import collect_layer_backends
 
 from .backends import Backend
 from .timing import ON_GPU
+from .weights import Tensors
+
+_TYPES = {torch.bfloat16: "BF16", torch.float32: "F32", torch.uint8: "U8"}
 
 
 def engine_arguments(folder: Path, backend: Backend, experts: bool, **model_fields: Any) -> dict[str, Any]:
-    """The arguments for a Qwen3-MoE model whose folder holds nothing but config.json."""
-    name = Qwen3MoeForCausalLM.__name__
+    """The arguments for a model whose folder holds no weights. It is Qwen3-MoE by default."""
+    config = {"model_type": "qwen3_moe", "dtype": "bfloat16"} | backend.model_fields(experts) | model_fields
+    model = GptOssForCausalLM if config["model_type"] == "gpt_oss" else Qwen3MoeForCausalLM
     # Given the class, vLLM does not start another process to inspect it.
-    ModelRegistry.register_model(name, Qwen3MoeForCausalLM)
-    config = {"architectures": [name], "model_type": "qwen3_moe", "dtype": "bfloat16"}
-    (folder / "config.json").write_text(json.dumps(config | model_fields | backend.model_fields(experts)))
+    ModelRegistry.register_model(model.__name__, model)
+    (folder / "config.json").write_text(json.dumps(config | {"architectures": [model.__name__]}))
     return {"model": str(folder), "skip_tokenizer_init": True, **backend.engine_arguments(experts, ON_GPU)}
+
+
+def write_headers(folder: Path, tensors: Tensors) -> None:
+    """A sparse file without the values. By its headers the plugin knows stacked experts before they come."""
+    headers, end = {}, 0
+    for name, tensor in tensors:
+        span = end, (end := end + tensor.nbytes)
+        headers[name] = {"dtype": _TYPES[tensor.dtype], "shape": tensor.shape, "data_offsets": span}
+    text = json.dumps(headers).encode()
+    with (folder / "model.safetensors").open("wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        file.truncate(file.tell() + end)
 
 
 def graph_arguments(prefill_tokens: list[int], decode_requests: list[int]) -> dict[str, Any]:
@@ -65,7 +82,9 @@ def kernels_of(module: nn.Module) -> str:
     for layer in module.modules():
         method = getattr(layer, "quant_method", None)
         for form in getattr(method, "formats", {}).values():  # the plugin's
-            found.append(f"{form.backend} {form.dtype}" + (" exact scales" if form.exact else ""))
+            found.append(
+                f"{form.backend} {form.activation.element.dtype}" + (" exact scales" if form.exact else "")
+            )
         kernel = getattr(getattr(layer, "scheme", None), "kernel", None)
         if humming := getattr(kernel, "layer_config", None):  # it may have fallen back to another type
             found.append(f"a={humming.a_dtype}")

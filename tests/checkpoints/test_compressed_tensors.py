@@ -16,10 +16,12 @@ from tests.support.compressed import (
 )
 from tests.support.engine import prompt_logprobs
 from tests.support.models import load_reference, random_tokens, reference_logprobs, write_model
+from tests.support.plans import linear_info, scheme_for
 from tests.support.plugin import distance, load_model, w4a8_engine
 from vllm_w4a8.checkpoints.checkpoint import Checkpoint
-from vllm_w4a8.checkpoints.scheme import Kind, Site
 from vllm_w4a8.options import Options
+from vllm_w4a8.planning.plan import Request, make_plan
+from vllm_w4a8.planning.survey import Survey
 from vllm_w4a8.report import report
 
 TOKENS = random_tokens(48)
@@ -121,7 +123,7 @@ def changed(weights=None, group=None, **top):
         (changed(group=dict(input_activations=INT8_STATIC | dict(dynamic=True))), "input strategy 'tensor'"),
         (changed(group=dict(output_activations=INT8_STATIC)), "output_activations"),
         (changed(format="marlin-24"), "format 'marlin-24'"),
-        (changed(transform_config={"config_groups": {}}), "transform_config"),
+        (changed(moe_sparsity_config={"method": "novice"}), "moe_sparsity_config"),
         (changed(dict(symmetric="no")), "symmetric='no'"),
         (changed(config_groups={}), "no config_groups"),
         (changed(ignore=["re:("]), "the invalid pattern '('"),
@@ -129,23 +131,23 @@ def changed(weights=None, group=None, **top):
 )
 def test_what_cannot_be_served_is_refused_by_name(config, message):
     with pytest.raises(ValueError, match=re.escape(message)):
-        Checkpoint(config).scheme(QKV, Options())
+        scheme_for(Checkpoint(config), QKV)
 
 
-QKV = Site("attn.qkv_proj", Kind.ATTENTION, ("attn.q_proj", "attn.k_proj", "attn.v_proj"), False)
+QKV = linear_info("attn.q_proj", "attn.k_proj", "attn.v_proj")
 
 
 def test_fused_projections_must_share_a_scheme_if_their_tensors_are_unknown():
     with pytest.raises(ValueError, match=r"different schemes for attn\.q_proj and attn\.k_proj"):
-        Checkpoint(quantization_config(ignore=["attn.k_proj"])).scheme(QKV, Options())
+        scheme_for(Checkpoint(quantization_config(ignore=["attn.k_proj"])), QKV)
 
 
 def test_options_for_float_checkpoints_are_refused():
-    with pytest.raises(ValueError, match="'group_size' is for unquantized checkpoints"):
-        Checkpoint(quantization_config()).scheme(QKV, Options(group_size=64))
+    with pytest.raises(ValueError, match="'group_size' is for weights that are rounded on load"):
+        make_plan(Survey(), Checkpoint(quantization_config()), Request(Options(group_size=64)))
 
 
 def test_activations_that_we_lack_can_be_overridden():
     config = quantization_config(inputs=INT8_STATIC | dict(symmetric=False))
-    scheme = Checkpoint(config).scheme(QKV, Options(activations="int8"))
+    scheme = scheme_for(Checkpoint(config), QKV, activations="int8")
     assert scheme.describe() == "INT4 (groups of 128) x INT8 (per token)"

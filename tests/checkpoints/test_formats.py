@@ -3,30 +3,31 @@
 import json
 import re
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
-from vllm.model_executor.models.qwen3_vl import Qwen3VLForConditionalGeneration
 
 from tests.support import formats
 from tests.support.compressed import edit_checkpoint, quantization_config, read_tensors, write_checkpoint
 from tests.support.engine import prompt_logprobs
 from tests.support.formats import FORMATS, GPTQ, Format
 from tests.support.models import load_reference, random_tokens, reference_logprobs, write_model
+from tests.support.plans import experts_info, inspected, scheme_for
 from tests.support.plugin import (
     counted_quantizations,
     distance,
     engine_config,
+    layer_context,
     load_model,
     model_of,
     plugin_log,
     w4a8_engine,
 )
 from vllm_w4a8.checkpoints.checkpoint import Checkpoint
-from vllm_w4a8.checkpoints.forecast import forecast
-from vllm_w4a8.checkpoints.headers import read_headers
-from vllm_w4a8.checkpoints.scheme import Kind, Site
-from vllm_w4a8.options import Options
+from vllm_w4a8.checkpoints.headers import Header, read_headers
+from vllm_w4a8.engine.startup import plan_model
+from vllm_w4a8.layers.target import Target
 from vllm_w4a8.report import report
 
 pytestmark = pytest.mark.cpu_mode
@@ -129,8 +130,95 @@ def test_harmless_labels_change_no_weight(source, tmp_path):
     ],
 )
 def test_a_label_that_the_tensors_contradict_is_refused(source, tmp_path, rounding, message):
-    with pytest.raises(ValueError, match=message):
+    with pytest.raises(ValueError, match=f"{message}(?!.*Download)"):
         load_model(Format(GPTQ, formats.gptq, rounding).write(source, tmp_path)[0])
+
+
+AWQ = FORMATS["awq"].config
+
+
+@pytest.mark.parametrize("symmetric", [True, False])
+def test_quarks_awq_is_signed_if_it_is_symmetric(source, tmp_path, symmetric):
+    """AutoRound's says `zero_point: false` too, of unsigned codes."""
+    config, offset = AWQ | dict(zero_point=not symmetric), 8 * symmetric
+    variants = {
+        "reorder": (dict(pack_method="reorder"), partial(formats.awq, offset=offset)),
+        "order": (dict(pack_method="order"), partial(formats.awq, order=None, offset=offset)),
+        "unsigned": ({}, formats.awq),
+    }
+    for name, (fields, write) in variants.items():
+        form = Format(config | fields, write, dict(size=64, symmetric=symmetric), r"mlp\.gate$|_proj$")
+        model, twin = form.write(source, tmp_path / name)
+        router = load_model(model).model.layers[0].mlp.gate.weight
+        assert torch.equal(router, read_tensors(twin)["model.layers.0.mlp.gate.weight"])
+    assert same_weights(tmp_path / "order" / "model", tmp_path / "reorder" / "model")
+
+
+def test_the_engine_serves_quarks_signed_codes(source, tmp_path):
+    config = AWQ | dict(zero_point=False, pack_method="reorder")
+    model, twin = Format(config, partial(formats.awq, offset=8), dict(size=64)).write(source, tmp_path)
+    assert distance(serve(model)[0], expected(twin)) < INT8
+
+
+@pytest.mark.parametrize(
+    ("fields", "symmetric", "offset"),
+    [
+        (dict(zero_point=False), True, 8),
+        (dict(zero_point=False, pack_method="reorder"), True, 0),
+        (dict(zero_point=True, pack_method="reorder"), False, 8),
+    ],
+)
+def test_awq_codes_of_the_other_signedness_are_refused(source, tmp_path, fields, symmetric, offset):
+    form = Format(AWQ | fields, partial(formats.awq, offset=offset), dict(size=64, symmetric=symmetric))
+    with pytest.raises(ValueError, match=r"zero points are not those of \w*signed codes"):
+        load_model(form.write(source, tmp_path)[0])
+
+
+def test_layers_and_experts_of_any_width_serve(source, tmp_path):
+    """The router is always floats, the experts' parts differ, and no kernel takes 3 bits."""
+    widths = {r".*mlp\.gate$": 8, r".*experts.*down_proj": 8, r".*0\.self_attn\.k_proj": 2, r".*o_proj": 3}
+
+    def rounding(name):
+        return dict(bits=next((bits for rule, bits in widths.items() if re.match(rule, name)), 4))
+
+    config = GPTQ | dict(dynamic={rule: dict(bits=bits) for rule, bits in widths.items()})
+    model, twin = Format(config, formats.gptq, rounding, r"_proj$|mlp\.gate$").write(source, tmp_path)
+    with plugin_log() as log:
+        logprobs, summary = serve(model)
+    assert distance(logprobs, expected(twin)) < INT8
+    assert summary.layers["routed experts"] == summary.layers["routers"] == {"unquantized": 1}
+    assert summary.layers["attention"]["unquantized"] == 3
+    assert len(re.findall("no kernel takes .*o_proj", log.getvalue())) == 2
+
+
+def test_stacked_experts_may_differ_in_width(source, tmp_path):
+    config = quantization_config(group_size=64, symmetric=False)
+    fp8 = dict(num_bits=8, type="float", strategy="channel")
+    config["config_groups"]["fp8"] = dict(targets=["re:.*experts.*down_proj"], weights=fp8)
+    form = replace(FORMATS["compressed"], config=config, targets=r"(experts.*(gate|up)|o)_proj$")
+    model, twin = form.write(source, tmp_path)
+    tensors, floats, prefix = read_tensors(model), read_tensors(twin), "model.layers.0.mlp.experts"
+    down = torch.stack([tensors.pop(f"{prefix}.{e}.down_proj.weight") for e in range(4)])
+    values, scales = (down * 64).to(torch.float8_e4m3fn), torch.full((4, 256, 1), 1 / 64)
+    tensors |= {f"{prefix}.down_proj": values, f"{prefix}.down_proj_scale": scales}
+    loaded = load_model(write_checkpoint(tmp_path / "3d", config_of(model), tensors))
+    experts = loaded.model.layers[0].mlp.experts.routed_experts
+    assert torch.equal(experts.w2_weight, values.float() / 64)
+    assert torch.equal(experts.w13_weight[3, :128], floats[f"{prefix}.3.gate_proj.weight"])
+
+
+def test_a_rotation_in_the_weights_serves_and_an_unknown_field_can_be_overridden(source, tmp_path):
+    model, _ = FORMATS["compressed"].write(source, tmp_path)
+    apply = [dict(targets=["re:.*o_proj"], location="weight_output", inverse=False, ignore=[])]
+    config = FORMATS["compressed"].config | dict(
+        transform_config=dict(config_groups=dict(R1=dict(apply=apply)))
+    )
+    noted = config_of(model) | dict(quantization_config=config | dict(note="mine"))
+    edited = write_checkpoint(tmp_path / "noted", noted, read_tensors(model))
+    with pytest.raises(ValueError, match=r"unknown field 'note'.*--hf-overrides"):
+        load_model(edited)
+    loaded = load_model(edited, hf_overrides=dict(quantization_config=config))
+    torch.testing.assert_close(loaded.state_dict(), load_model(model).state_dict(), rtol=0, atol=0)
 
 
 def test_dynamic_rules_and_the_tensors_decide_together(source, tmp_path):
@@ -203,18 +291,6 @@ def test_a_checkpoint_whose_experts_were_skipped_is_refused(source, tmp_path):
         load_model(model)
 
 
-def test_a_multimodal_models_names_lead_back_to_the_checkpoints(source, tmp_path):
-    model, _ = replace(FORMATS["awq"], targets=r"mlp.*_proj$").write(source, tmp_path)
-    stored = read_headers(str(model))
-    checkpoint = Checkpoint(
-        FORMATS["awq"].config, {k.replace("model.", "model.language_model."): h for k, h in stored.items()}
-    )
-    checkpoint.rename(Qwen3VLForConditionalGeneration.hf_to_vllm_mapper.get_rename_mapper().map_name)
-    down, out = (f"language_model.model.layers.1.{name}" for name in ("mlp.down_proj", "self_attn.o_proj"))
-    assert checkpoint.scheme(Site(down, Kind.MLP, (down,), True), Options()).weight_bits == 4
-    assert checkpoint.scheme(Site(out, Kind.ATTENTION, (out,), True), Options()) is None
-
-
 def move_config_out(model, directory, content, name="hf_quant_config.json"):
     config = config_of(model)
     del config["quantization_config"]
@@ -247,10 +323,10 @@ def test_an_older_tools_own_config_file_is_read(source, tmp_path, name, file, co
     model, _ = FORMATS[name].write(source, tmp_path)
     older = move_config_out(model, tmp_path / "older", content, file)
     assert same_weights(model, older)
-    assert forecast(str(older)).layers == forecast(str(model)).layers != {}
+    assert inspected(older).layers == inspected(model).layers != {}
     stray = edit_checkpoint(source, tmp_path / "float", {})
     (stray / file).write_text(json.dumps(content))
-    assert forecast(str(stray)).format == "unquantized"
+    assert inspected(stray).format == "unquantized"
 
 
 def test_an_embedding_takes_its_own_groups_scheme(source, tmp_path):
@@ -269,26 +345,33 @@ def test_an_embedding_takes_its_own_groups_scheme(source, tmp_path):
     )
 
 
-@pytest.mark.parametrize("leaf", ["weight", "bias"])
-def test_a_float_layer_of_a_packed_checkpoint_needs_every_expert(source, tmp_path, leaf):
+def test_a_float_layer_of_a_packed_checkpoint_needs_every_expert_and_bias(source, tmp_path):
     """vLLM's own method would leave the gap unfilled."""
     config = quantization_config(ignore=["re:.*experts.*"])
     model, _ = Format(config, formats.compressed, {}, "o_proj$").write(source, tmp_path)
-    name = "model.layers.0.mlp.experts.{}.up_proj"
-    changes = ({f"{name.format(2)}.weight": None}, {})
-    if leaf == "bias":
-        changes = ({}, {f"{name.format(expert)}.bias": torch.zeros(128) for expert in (0, 1, 3)})
-    with pytest.raises(ValueError, match=f"lacks .*{name.format(2)}"):
-        load_model(edit_checkpoint(model, tmp_path / "edited", *changes))
+    layer = "model.layers.0.mlp.experts"
+    with pytest.raises(ValueError, match=f"lacks {layer}.2.up_proj.weight"):
+        load_model(edit_checkpoint(model, tmp_path / "edited", {f"{layer}.2.up_proj.weight": None}))
+    info, headers = replace(experts_info(layer, 4), has_bias=True), read_headers(str(model))
+    biases = {f"{module}.bias": Header(torch.float32, (128,)) for module in info.modules}
+    del biases[f"{layer}.2.up_proj.bias"]
+    with pytest.raises(ValueError, match=f"lacks {layer}.2.up_proj.bias"):
+        scheme_for(Checkpoint(config, {**headers, **biases}), info)
+
+
+def planned_config(model):
+    with layer_context(model) as config:
+        plan_model(config, config.model_config, "", Target.here(), download=True)
+    return config.quant_config
 
 
 def test_models_can_see_the_size_of_fp8_blocks(source, tmp_path):
     name = "model.layers.0.self_attn.o_proj"
     model, _ = FORMATS["w4afp8"].write(source, tmp_path)
-    assert not hasattr(engine_config(model).quant_config, "weight_block_size")
+    assert not hasattr(planned_config(model), "weight_block_size")
     weight = {f"{name}.weight": torch.zeros(256, 256, dtype=torch.float8_e4m3fn)}
     blocked = edit_checkpoint(model, tmp_path / "fp8", weight, {f"{name}.weight_scale_inv": torch.ones(2, 2)})
-    assert engine_config(blocked).quant_config.weight_block_size == [128, 128]
+    assert planned_config(blocked).weight_block_size == [128, 128]
 
 
 def test_w4afp8_as_nvidias_script_writes_it(source, tmp_path):

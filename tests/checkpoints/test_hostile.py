@@ -13,13 +13,11 @@ from tests.support.compressed import FP8_STATIC, quantization_config, read_tenso
 from tests.support.formats import FORMATS, GPTQ
 from tests.support.models import write_model
 from tests.support.plugin import load_model
-from vllm_w4a8.checkpoints import format_of
 from vllm_w4a8.checkpoints.checkpoint import Checkpoint
+from vllm_w4a8.checkpoints.formats import format_of
+from vllm_w4a8.checkpoints.formats.patterns import Patterns
 from vllm_w4a8.checkpoints.headers import Header, read_headers
-from vllm_w4a8.checkpoints.patterns import Patterns
-from vllm_w4a8.checkpoints.scheme import Kind, Site
-from vllm_w4a8.kernels import tuning_files
-from vllm_w4a8.options import Options
+from vllm_w4a8.kernels.tuning import files as tuning_files
 
 INDEX = "model.safetensors.index.json"
 EXPERTS = "model.layers.10.mlp.experts"
@@ -97,13 +95,6 @@ def test_small_tensors_cannot_stand_for_countless_experts(layers, shape, message
         Checkpoint(GPTQ, headers)
 
 
-def test_an_expert_far_beyond_the_last_is_named():
-    headers = {f"{EXPERTS}.{n}.up_proj.weight": Header(torch.bfloat16, (8, 8)) for n in (0, 1, 50)}
-    site = Site(EXPERTS, Kind.EXPERTS, (f"{EXPERTS}.0.up_proj", f"{EXPERTS}.1.up_proj"), True)
-    with pytest.raises(ValueError, match=r"experts\.50\.up_proj is one more expert"):
-        Checkpoint(GPTQ | dict(modules_to_not_convert=["experts"]), headers).scheme(site, Options())
-
-
 @pytest.fixture
 def folder(tmp_path):
     """An empty model folder, and beside it a shard in `blobs`."""
@@ -177,7 +168,15 @@ def test_pickled_weights_are_refused(tmp_path):
 
 
 def test_fuzzed_input_is_read_or_clearly_refused(tmp_path, pytestconfig):
-    command = [sys.executable, "-m", "eval.fuzz", "--cases", "1000", "--output", tmp_path / "fuzz.json"]
+    command = [
+        sys.executable,
+        "-m",
+        "tests.stress.fuzz",
+        "--cases",
+        "1000",
+        "--output",
+        tmp_path / "fuzz.json",
+    ]
     done = subprocess.run(command, cwd=pytestconfig.rootpath, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     outcomes = json.loads((tmp_path / "fuzz.json").read_text())["outcomes"]

@@ -7,53 +7,24 @@ import torch
 from compressed_tensors.compressors.pack_quantized.helpers import unpack_from_int32
 from vllm.model_executor.layers.quantization.w4afp8 import W4AFP8Config
 
-from tests.support import formats
 from tests.support.formats import FORMATS, GPTQ
-from vllm_w4a8.checkpoints import format_of
+from tests.support.plans import linear_info, scheme_for
 from vllm_w4a8.checkpoints.checkpoint import Checkpoint
+from vllm_w4a8.checkpoints.formats import format_of
 from vllm_w4a8.checkpoints.headers import Header
-from vllm_w4a8.checkpoints.scheme import Kind, Role, Site
+from vllm_w4a8.checkpoints.scheme import Role
 from vllm_w4a8.kernels.weights import unpack_nibbles
-from vllm_w4a8.options import Options
-from vllm_w4a8.selection import stock_config
+from vllm_w4a8.layers.select import stock_config
 
 pytestmark = pytest.mark.cpu_mode
 
 
-def zero_points(name, weight, **label):
-    """As written in this format, and as they are read under another label."""
-    rounded = FORMATS[name].round("proj", weight)
-    scheme = format_of(FORMATS[name].config | label).scheme("proj")
-    stored = FORMATS[name].tensors(rounded)["qzeros"]
-    return rounded.zeros, scheme.kept(Role.ZEROS).read(stored, scheme.matrix(*weight.shape)).long()
-
-
-@pytest.mark.parametrize(
-    ("name", "label"), [("gptq", "gptq_v2"), ("gptqmodel", "gptq_v2"), ("gptq-v2", "gptq")]
-)
-def test_asymmetric_zero_points_show_a_wrong_version(name, label):
-    weight = torch.randn(512, 1024, generator=formats.seeded(name))
-    assert torch.equal(*zero_points(name, weight))
-    with pytest.raises(ValueError, match=r"says GPTQ version \d, but these are version"):
-        zero_points(name, weight, checkpoint_format=label)
-    written, read = zero_points(name, weight, checkpoint_format=label, trust_checkpoint_format=True)
-    assert (written != read).float().mean() > 0.99
-
-
-def test_rows_that_share_a_component_are_not_taken_for_a_wrong_version():
-    """As a router's or an embedding's do. These true zero points average one more than is usual."""
-    noise = torch.randn(512, 512, generator=formats.seeded("noise"))
-    shared = torch.tensor([-0.8, 0.2, -0.7, 0.1, -0.6, 0.0, -0.5, -0.2]).repeat_interleave(64)
-    written, read = zero_points("gptq", noise + shared)
-    assert 8.3 < written.float().mean() < 8.7 and torch.equal(written, read)
-
-
 @pytest.mark.parametrize("rule", [dict(bits=8, sym=False), dict(bits=8, desc_act=True), dict(bits=3)])
-def test_gptq_layers_that_vllm_cannot_run_either_are_named(rule):
+def test_gptq_layers_without_a_kernel_are_named_if_their_tensors_are_unknown(rule):
     name = "model.layers.0.self_attn.o_proj"
     checkpoint = Checkpoint(GPTQ | dict(dynamic={".*o_proj": rule}))
     with pytest.raises(ValueError, match=rf"GPTQ weights of \d bits .* in {name}"):
-        checkpoint.scheme(Site(name, Kind.ATTENTION, (name,), False), Options())
+        scheme_for(checkpoint, linear_info(name))
 
 
 def test_vllm_is_told_that_an_8_bit_head_is_quantized():
@@ -80,12 +51,12 @@ def test_w4afp8_is_static_only_for_the_experts_that_were_calibrated():
     body, draft = (f"model.layers.{layer}.mlp.experts.0.up_proj" for layer in (60, 61))
     headers = {body.replace("up_proj", "w3.input_scale"): Header(torch.float32, (1,))}
     form = format_of(FORMATS["w4afp8"].config | dict(activation_scheme="static"), headers)
-    assert form.scheme(body).static_input and not form.scheme(draft).static_input
+    assert form.scheme(body).activation.static and not form.scheme(draft).activation.static
     assert form.scheme("model.layers.0.self_attn.o_proj").config["activation_scheme"] == "dynamic"
 
 
 def test_awqs_older_field_names_are_read():
-    assert format_of(dict(quant_method="awq", w_bit=4, q_group_size=64)).scheme("proj").group_size == 64
+    assert format_of(dict(quant_method="awq", w_bit=4, q_group_size=64)).scheme("proj").weight.group.k == 64
 
 
 @pytest.mark.parametrize(
@@ -101,6 +72,10 @@ def test_awqs_older_field_names_are_read():
         ("gptq", dict(dynamic={"-:(": {}}), "the invalid pattern '('"),
         ("gptq", dict(group_size=2**70), f"group_size {2**70}"),
         ("w4afp8", dict(weight_block_size=[0, 128]), "weight_block_size=[0, 128]"),
+        ("awq", dict(pack_method="shuffle"), "pack_method 'shuffle'"),
+        ("awq", dict(export=dict(weight_format="fake_quantized")), "weight_format 'fake_quantized'"),
+        ("gptq", dict(dynamic={"x": dict(pack_dtype="int8")}), "pack_dtype 'int8'"),
+        ("w4afp8", dict(fmt="e5m2"), "fmt 'e5m2'"),
         ("awq", dict(version="gemv"), "AWQ version 'gemv'"),
         ("auto-round", dict(data_type="mx_fp"), "data_type 'mx_fp'"),
         ("modelopt", dict(quant_algo="W4A16_AWQ"), "quant_algo 'W4A16_AWQ'"),

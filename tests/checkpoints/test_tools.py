@@ -13,8 +13,8 @@ import torch
 from tests.support import tools
 from tests.support.engine import prompt_logprobs
 from tests.support.models import write_model, write_tokenizer
+from tests.support.plans import inspected
 from tests.support.plugin import distance, model_of, w4a8_engine
-from vllm_w4a8.checkpoints.forecast import forecast
 from vllm_w4a8.report import report
 
 pytestmark = [pytest.mark.slow, pytest.mark.cpu_mode]
@@ -32,7 +32,7 @@ def test_the_engine_gives_what_the_tool_gives(tmp_path, capsys, case):
         [python, "-P", tools.__file__, case, source, model], check=True, cwd=tmp_path, env=environment
     )
     expected = torch.load(model / "expected.pt")
-    assert forecast(str(model)).serves
+    assert inspected(model).serves
     with w4a8_engine(model) as llm:
         gap, summary = (
             distance(prompt_logprobs(llm, expected["prompt"]), expected["logprobs"]),
@@ -40,7 +40,9 @@ def test_the_engine_gives_what_the_tool_gives(tmp_path, capsys, case):
         )
     with capsys.disabled():
         print(f"\n>> {case}: {gap:.4f}, {summary.layers['routed experts']}")
-    assert gap < (0.15 if case.startswith("modelopt") else 0.03)
+    assert gap < (0.15 if case == "modelopt-w4a8-awq" else 0.03)
     assert all(
-        runs.startswith("INT4") for kind in ("attention", "routed experts") for runs in summary.layers[kind]
+        runs.startswith(case[-5:].upper() if case.endswith("fp4") else "INT4")
+        for kind in ("attention", "routed experts")
+        for runs in summary.layers[kind]
     )

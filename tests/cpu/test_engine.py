@@ -32,6 +32,7 @@ def test_sliding_window(tmp_path):
         assert_equals_transformers(llm, tmp_path)
 
 
+@pytest.mark.slow
 def test_piecewise_compilation(tmp_path):
     with engine(write_model(tmp_path, "qwen3_moe"), compilation_config={"mode": 3}, **SMALL_STEPS) as llm:
         assert llm.llm_engine.vllm_config.compilation_config.mode == 3

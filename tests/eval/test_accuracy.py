@@ -49,6 +49,7 @@ def test_a_task_that_cannot_run_is_named(tmp_path, spec, message):
         tasks.load_tasks([spec], tmp_path, same_examples=False)
 
 
+@pytest.mark.slow
 def test_one_command_compares_a_checkpoint_with_its_model(tmp_path, capsys, monkeypatch):
     # Every expert is chosen, so that no near tie in routing adds noise.
     model = write_source(tmp_path, "mixtral", num_experts_per_tok=4, num_hidden_layers=1)

@@ -32,6 +32,35 @@ def test_the_command_checks_and_times_a_layer_through_vllm(tmp_path):
     assert "vllm" in data["versions"] and "tops" in data["card"] and "--tokens 1,9" in data["command"]
 
 
+@pytest.mark.parametrize(
+    ("suites", "shapes", "points"),
+    [
+        ("moe mxfp4 nvfp4", "tiny,tiny-grouped,tiny-gemma,tiny-gpt-oss", [6, 4, 2]),
+        pytest.param("gpt-oss", "tiny", [1], marks=pytest.mark.slow),
+    ],
+)
+def test_other_routers_activations_and_types_agree_with_their_references(tmp_path, suites, shapes, points):
+    arguments = [
+        *suites.split(),
+        "--shapes",
+        shapes,
+        "--tokens",
+        "9",
+        "--backends",
+        "ours-int8",
+        "--out",
+        tmp_path,
+    ]
+    done = subprocess.run([sys.executable, "-m", "eval.speed", *arguments], cwd=ROOT, capture_output=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    files = results.read(tmp_path)
+    assert [len(data["rows"]) for data in files.values()] == points
+    assert all(
+        0 < row["error"] < 0.06 and "W4A8" in row["kernel"] for data in files.values() for row in data["rows"]
+    )
+    assert "FP4" in tables.markdown(files)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(("shape", "norms"), [("tiny", 2), ("tiny-int4-attention", 4)])
 def test_engines_are_checked_and_then_sampled_in_turns(tmp_path, shape, norms):

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from vllm_w4a8.kernels import replay
+from vllm_w4a8.kernels.runtime import launch_cache
 
 
 @pytest.fixture(autouse=True)
@@ -11,4 +11,4 @@ def seeded():
 
 @pytest.fixture(autouse=True)
 def nothing_recorded():
-    replay.forget()
+    launch_cache.forget()

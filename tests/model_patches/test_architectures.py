@@ -14,16 +14,23 @@ from tests.support.engine import prompt_logprobs
 from tests.support.formats import FORMATS
 from tests.support.models import load_reference, random_tokens, reference_logprobs, write_model
 from tests.support.plugin import counted_quantizations, distance, layer_context, model_of, w4a8_engine
+from vllm_w4a8.model_patches.hoist import Unhoisted, engine_reason
 from vllm_w4a8.options import Options
 from vllm_w4a8.report import report
-from vllm_w4a8.startup import _reason_not_to_hoist
 
 TOKENS = random_tokens(48)
 TRACED = dict(compilation_config={"mode": 3, "backend": "eager", "custom_ops": ["none"]})
 # In a pass of two layers: o_proj and a down_proj in each, and DeepSeek-V3's q_b_proj.
-SEPARATE = {"deepseek_v3": 6}
+SEPARATE = {"deepseek_v3": 6, "glm4_moe_lite": 6, "minimax_m2": 2}
 # Those that are hoisted. DeepSeek's first layer is dense, and GLM's own code calls its router.
-ROUTERS = {"deepseek_v2": 1, "deepseek_v3": 1, "glm4_moe": 0}
+ROUTERS = {
+    "deepseek_v2": 1,
+    "deepseek_v3": 1,
+    "glm4_moe": 0,
+    "glm4_moe_lite": 0,
+    "minimax_m2": 0,
+    "mistral": 0,
+}
 
 _EXPERTS = dict(num_experts_per_tok=2, moe_intermediate_size=128)
 _SHARED = _EXPERTS | dict(num_experts=4, shared_expert_intermediate_size=128)
@@ -42,6 +49,16 @@ ARCHITECTURES = {
     "deepseek_v2": _GROUPED | _LATENT | dict(q_lora_rank=None, n_group=1),
     "deepseek_v3": _GROUPED | _LATENT | dict(q_lora_rank=64, topk_method="noaux_tc", scoring_func="sigmoid"),
     "glm4_moe": _GROUPED | dict(head_dim=64),
+    "glm4_moe_lite": _GROUPED | _LATENT | dict(q_lora_rank=64, topk_method="noaux_tc"),
+    "minimax_m2": dict(
+        head_dim=64,
+        num_local_experts=4,
+        num_experts_per_tok=2,
+        rotary_dim=64,
+        scoring_func="sigmoid",
+        use_routing_bias=True,
+    ),
+    "mistral": {},
 }
 
 
@@ -77,7 +94,7 @@ def test_a_quantized_checkpoint_is_served_hoisted(tmp_path, architecture):
         4,
         SEPARATE.get(architecture, 4),
     )
-    assert summary.moe_hand_overs == summary.moe_calls > 0
+    assert summary.moe_hand_overs == summary.moe_calls >= (architecture != "mistral")
     assert summary.routers_hoisted == counts["routed"] == ROUTERS.get(architecture, 2)
 
 
@@ -107,10 +124,10 @@ def test_a_pre_quant_scale_reaches_only_its_own_layer(tmp_path, architecture):
 def test_norms_that_vllm_fuses_with_an_all_reduce_are_left_to_it(tmp_path):
     with layer_context(write_model(tmp_path, "qwen3"), enforce_eager=False, **TRACED) as config:
         config.compilation_config.pass_config.fuse_allreduce_rms = True
-        assert _reason_not_to_hoist(config, Options()) is None
+        assert engine_reason(config, Options()) is None
         config.parallel_config.tensor_parallel_size = 2
-        assert "all-reduce" in _reason_not_to_hoist(config, Options())
-        assert _reason_not_to_hoist(config, Options(hoist=True)) is None
+        assert engine_reason(config, Options()) is Unhoisted.COMPILED_ALL_REDUCE
+        assert engine_reason(config, Options(hoist=True)) is None
 
 
 @pytest.mark.cpu_mode

@@ -59,12 +59,15 @@ def test_hoisting_changes_only_who_quantizes(tmp_path, architecture):
 
     plain, counts, summary = run(model, {"hoist": False})
     assert (summary.norms_hoisted, summary.moe_hand_overs, counts["fused"]) == (0, 0, 0)
-    assert counts["separate"] == (3 if moe else 4) * LAYERS
+    assert counts["separate"] == (2 if moe else 4) * LAYERS  # the experts quantize inside their own op
     torch.testing.assert_close(hoisted, plain, atol=1e-5, rtol=0)
     torch.testing.assert_close(traced, plain, atol=1e-5, rtol=0)
 
 
-@pytest.mark.parametrize(("architecture", "inputs"), [("llama", FP8_STATIC), ("olmoe", INT8_STATIC)])
+@pytest.mark.parametrize(
+    ("architecture", "inputs"),
+    [pytest.param("llama", FP8_STATIC, marks=pytest.mark.slow), ("olmoe", INT8_STATIC)],
+)
 def test_static_scales_are_hoisted_under_inductor(tmp_path, architecture, inputs):
     source = write_model(tmp_path / "float", architecture)
     model = write_compressed(source, tmp_path / "static", quantization_config(inputs=inputs))

@@ -7,9 +7,9 @@ import pytest
 import torch
 
 from tests.support.kernels import DEVICE
-from vllm_w4a8.kernels import folding
-from vllm_w4a8.kernels.portable import columns
-from vllm_w4a8.kernels.weights import pack_nibbles
+from vllm_w4a8.kernels.quant_types import INT8
+from vllm_w4a8.kernels.triton import gptq as kernel
+from vllm_w4a8.kernels.weights import fold, pack_nibbles
 from vllm_w4a8.quantize import gptq, routed
 from vllm_w4a8.quantize.grids import Int4, NvFp4
 from vllm_w4a8.quantize.moments import Moments
@@ -60,7 +60,7 @@ def test_the_kernel_matches_pytorch(grid, first, count):
     targets, scales = torch.randn(2, count, 150), (torch.rand(2, count, 150) + 0.5) / 4
     scales[..., ::2] *= -1
     on_device = [tensor.to(DEVICE, copy=True) for tensor in (targets, errors, scales, feedback)]
-    columns.round_columns(*on_device, first, grid.fp4)
+    kernel.round_columns(*on_device, first, grid.element)
     gptq.round_columns(targets, errors, scales, feedback, first, grid)
     same = (on_device[0].cpu() == targets).all(1)
     assert same.float().mean() > 0.99 and len(targets.unique()) >= 15
@@ -87,13 +87,14 @@ _COMPILE = """
 import torch
 from triton.runtime import driver
 from tests.support.offline import compile_only
-from vllm_w4a8.kernels.portable.columns import _round_columns, round_columns
+from vllm_w4a8.kernels.quant_types import FP4, INT4
+from vllm_w4a8.kernels.triton.gptq import _round_columns, round_columns
 compiled = compile_only(80)
 for arch in (80, 90, 120):
     driver.active.arch = arch
     _round_columns.device_caches.clear()
-    for fp4 in (False, True):
-        round_columns(*(torch.zeros(2, 32, 32) for _ in range(4)), 0, fp4)
+    for element in (INT4, FP4):
+        round_columns(*(torch.zeros(2, 32, 32) for _ in range(4)), 0, element)
 print(*(kernel.metadata.target.arch for kernel in compiled if kernel.asm["cubin"]))
 """
 
@@ -116,9 +117,9 @@ def test_stored_scales_fold_exactly_in_any_shard(dtype):
     assert scales.dtype == dtype and (scales < 0).any() and (scales != 0).all()
     for first, last in (0, 256), (0, 128), (128, 192):
         codes = pack_nibbles(solution.steps[..., first:last] + 8)
-        groups = folding.Groups.cut(codes, scales[..., first // 32 : last // 32], None, last - first, 32, 32)
-        multipliers, channel_scales = folding.fold(groups)
-        served = folding.folded_values(groups.steps(), multipliers, torch.int8).flatten(-2)
+        groups = fold.Groups.cut(codes, scales[..., first // 32 : last // 32], None, last - first, 32, 32)
+        multipliers, channel_scales = fold.fold(groups)
+        served = fold.folded_values(groups.steps(), multipliers, INT8).flatten(-2)
         served = served[..., : last - first] * channel_scales[..., None]
         torch.testing.assert_close(served, solution.weight[..., first:last], rtol=1e-6, atol=0)
 

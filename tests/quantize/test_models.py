@@ -11,8 +11,9 @@ from transformers import AutoTokenizer
 from eval.decompress import float_tensors
 from eval.quantizer.nvfp4_nearest import round_to_nearest
 from tests.support.engine import engine, prompt_logprobs
+from tests.support.kernels import round_trip
 from tests.support.models import load_reference, reference_logprobs
-from tests.support.plugin import distance, layer_context, w4a8_engine
+from tests.support.plugin import distance, layer_context, model_of, w4a8_engine
 from tests.support.quantizer import (
     DEVICE,
     TEMPLATE,
@@ -21,10 +22,10 @@ from tests.support.quantizer import (
     run,
     tensors_of,
     text_tokens,
+    with_outliers,
     write_source,
 )
-from vllm_w4a8.checkpoints.unquantized import round_trip
-from vllm_w4a8.quantize.architectures import ARCHITECTURES
+from vllm_w4a8.architectures import NAMINGS
 from vllm_w4a8.quantize.model import Model
 from vllm_w4a8.quantize.output import Workspace
 from vllm_w4a8.quantize.source import Source
@@ -57,7 +58,7 @@ def rewrite(model, tensors):
     save_file(tensors, model / "model.safetensors", {"format": "pt"})
 
 
-@pytest.mark.parametrize("architecture", ARCHITECTURES)
+@pytest.mark.parametrize("architecture", NAMINGS)
 @torch.no_grad()
 def test_streamed_layers_compute_what_transformers_does(tmp_path, architecture):
     source = write_source(tmp_path, architecture)
@@ -79,7 +80,7 @@ def test_streamed_layers_compute_what_transformers_does(tmp_path, architecture):
     torch.testing.assert_close(reference.model.norm(hidden), expected, rtol=1e-3, atol=1e-3)
 
 
-@pytest.mark.parametrize("architecture", ARCHITECTURES)
+@pytest.mark.parametrize("architecture", NAMINGS)
 def test_it_beats_rounding_to_nearest(tmp_path, architecture):
     source = write_source(tmp_path, architecture)
     summary = run(source, tmp_path / "out")
@@ -158,24 +159,20 @@ def test_the_plugin_serves_it(tmp_path, architecture, settings):
     with w4a8_engine(out) as llm:
         served, (summary,) = prompt_logprobs(llm, PROMPT), llm.apply_model(report)
     assert ("static" in str(summary)) == ("static_inputs" in settings) and "exact" not in str(summary)
+    assert ("static, then per token" in str(summary)) == (settings.get("static_inputs") == "int8")
     assert distance(served, logprobs(float_model(out))) < 0.05
     assert AutoTokenizer.from_pretrained(out).chat_template == TEMPLATE
 
 
 def test_smoothing_rescues_static_int8(tmp_path):
-    source = write_source(tmp_path, "qwen3_moe")
-    tensors = tensors_of(source)
-    for key, tensor in tensors.items():  # the same function, with outsized channels
-        if "post_attention_layernorm" in key:
-            tensor[:2] *= 64
-        elif re.search(r"mlp\.(gate\.|.*(gate|up)_proj)", key):
-            tensor[:, :2] /= 64
-    rewrite(source, tensors)
+    source = with_outliers(write_source(tmp_path, "qwen3_moe"))
     run(source, tmp_path / "int8", static_inputs="int8")
     run(source, tmp_path / "fp8", static_inputs="fp8")
     key = "model.layers.0.mlp.experts.0.gate_proj.input_scale"
     smoothed, plain = tensors_of(tmp_path / "int8")[key] * 127, tensors_of(tmp_path / "fp8")[key] * 112
     assert smoothed < plain / 4
+    scaled = {key.split(".")[-2] for key in tensors_of(tmp_path / "int8") if key.endswith("input_scale")}
+    assert scaled == {"gate_proj", "up_proj"}
     assert distance(logprobs(float_model(tmp_path / "int8")), logprobs(load_reference(source))) < 0.15
 
 
@@ -200,6 +197,15 @@ def test_nvfp4_decompresses_and_beats_rounding_to_nearest(tmp_path):
     expected = logprobs(load_reference(source))
     ours, nearest = (distance(logprobs(float_model(path)), expected) for path in (out, tmp_path / "nearest"))
     assert 0 < ours < 0.85 * nearest
+
+
+@pytest.mark.cpu_mode
+def test_the_plugin_serves_the_nvfp4_output(tmp_path):
+    run(write_source(tmp_path, "qwen3_moe"), out := tmp_path / "out", weights="nvfp4")
+    with w4a8_engine(out) as llm:
+        assert distance(prompt_logprobs(llm, PROMPT), logprobs(float_model(out))) < 0.03
+        (runs,) = report(model_of(llm)).layers["routed experts"]
+    assert runs.startswith("NVFP4 x INT8")
 
 
 @pytest.mark.parametrize("weights, form", [("int4", "pack-quantized"), ("nvfp4", "nvfp4-pack-quantized")])

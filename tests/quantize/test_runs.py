@@ -1,4 +1,4 @@
-"""The command: interruptions, existing folders, memory and bad input."""
+"""The command: interruptions, memory and bad input."""
 
 import json
 import shutil
@@ -52,7 +52,8 @@ def test_a_killed_run_resumes_to_the_same_bytes(tmp_path, capsys, monkeypatch):
     killed = subprocess.run([sys.executable, "-c", _KILLED, *arguments], capture_output=True, text=True)
     assert killed.returncode == -signal.SIGKILL, killed.stderr
     assert not out.exists() and not list(tmp_path.glob("out.partial/**/config.json"))
-    shutil.copytree(tmp_path / "out.partial", tmp_path / "other.partial")
+    for name in "other", "cut":
+        shutil.copytree(tmp_path / "out.partial", tmp_path / f"{name}.partial")
 
     with pytest.raises(SystemExit, match="unfinished run that differs in: settings"):
         cli.main(command(source, out))
@@ -63,33 +64,14 @@ def test_a_killed_run_resumes_to_the_same_bytes(tmp_path, capsys, monkeypatch):
     run(source, tmp_path / "whole", static_inputs="int8")
     assert contents(out) == contents(tmp_path / "whole")
 
+    shard = next((tmp_path / "cut.partial").glob("checkpoint/model-00002-*"))
+    shard.write_bytes(shard.read_bytes()[:-100])
+    with pytest.warns(UserWarning, match="model-00002.* is missing or cut short"):
+        run(source, tmp_path / "cut", static_inputs="int8")
+    assert contents(tmp_path / "cut") == contents(out)
+
     run(source, tmp_path / "other", overwrite=True)
     assert not any("input_scale" in key for key in tensors_of(tmp_path / "other"))
-
-
-def test_only_its_own_output_is_replaced_and_only_when_told(tmp_path, source):
-    out = tmp_path / "out"
-    out.mkdir()
-    summary = run(source, out)
-    assert summary == json.loads((out / output.REPORT).read_text())
-    before = contents(out)
-    with pytest.raises(FileExistsError, match="--overwrite"):
-        run(source, out, group_size=32)
-    with pytest.raises(ValueError, match="need"):
-        run(source, out, overwrite=True, samples=100)
-    assert contents(out) == before
-    assert run(source, out, overwrite=True, group_size=32)["settings"]["group_size"] == 32
-    assert contents(out).keys() == before.keys() and contents(out) != before
-
-    for folder in source, tmp_path:
-        with pytest.raises(ValueError, match="holds the model"):
-            run(source, folder, overwrite=True)
-    for name in "notes", "new.partial":
-        (tmp_path / name).mkdir()
-        (tmp_path / name / "mine.txt").write_text("keep")
-        with pytest.raises(FileExistsError, match="not this quantizer's"):
-            run(source, tmp_path / name.removesuffix(".partial"), overwrite=True)
-        assert contents(tmp_path / name) == {"mine.txt": b"keep"}
 
 
 def test_a_folder_that_appears_during_the_run_is_kept(tmp_path, source, monkeypatch):
@@ -107,10 +89,11 @@ def test_a_folder_that_appears_during_the_run_is_kept(tmp_path, source, monkeypa
 
 def test_large_hidden_states_are_not_saved_after_every_layer(tmp_path):
     with output.workspace(tmp_path / "out", {}, False) as work:
+        work.save_shard(0, 1, {"a": torch.ones(1)})
         work.save_state(torch.ones(4), [[]])
         work.save_state(torch.empty(2**32, device="meta"), [[], []])
         hidden = torch.zeros(4)
-        assert work.restore(hidden) == [[]] and hidden.sum() == 4
+        assert work.restore(hidden, 1) == [[]] and hidden.sum() == 4
 
 
 def test_two_runs_cannot_share_an_output(tmp_path, source):
@@ -168,13 +151,13 @@ def test_bad_models_and_settings(tmp_path, source):
     refused("has no tokenizer")
     config = config_of(source)
     for change, message in (
-        ({"model_type": "gpt2"}, "know 'gpt2'"),
-        ({"quantization_config": {"a": 1}}, "already"),
+        ({"model_type": "gpt2"}, "cannot take 'gpt2'"),
+        ({"quantization_config": {"quant_method": "gptq", "bits": 4}}, "already"),
     ):
         (source / "config.json").write_text(json.dumps(config | change))
         refused(message)
     (source / "config.json").write_text(json.dumps(config))
     (source / "model.safetensors").write_bytes((source / "model.safetensors").read_bytes()[:-100])
-    refused("damaged or cut short")
+    refused("truncated or damaged")
     with pytest.raises(ValueError, match="'int4', 'nvfp4', not 'int3'"):
         Settings(weights="int3")

@@ -1,4 +1,4 @@
-"""Writers for the 4-bit formats, a nibble at a time as their tools describe them, each with a float twin."""
+"""Writers for the 4-bit formats, a value at a time as their tools describe them, each with a float twin."""
 
 import json
 import re
@@ -24,6 +24,7 @@ class Rounded:
     zeros: Tensor
     groups: Tensor
     factors: Tensor
+    bits: int = 4
 
     def floats(self, zero_error=0):
         steps = self.codes - self.zeros[:, self.groups] - zero_error
@@ -44,7 +45,7 @@ def layer_input_of(name):
     return name if name.endswith(("down_proj", "w2")) else re.sub(r"experts\.\d+", "", input_of(name))
 
 
-def round_weight(name, weight, size=128, symmetric=True, order=None, smooth=None, signed=False):
+def round_weight(name, weight, size=128, symmetric=True, order=None, smooth=None, signed=False, bits=4):
     """`order` and `smooth` turn a name into the seed of its activation order and of its pre-quant scale."""
     rows, columns = weight.shape
     groups, factors = torch.arange(columns) // size, torch.ones(columns)
@@ -55,17 +56,18 @@ def round_weight(name, weight, size=128, symmetric=True, order=None, smooth=None
     weight, index = weight.float() / factors, groups.expand(rows, -1)
     empty = torch.zeros(rows, int(groups.max()) + 1)
     low, high = (empty.scatter_reduce(1, index, weight, way) for way in ("amin", "amax"))
+    middle, top = 2 ** (bits - 1), 2**bits - 1
     if symmetric:
-        scales, zeros = torch.maximum(high, -low) / 7.5, empty + 8
+        scales, zeros = torch.maximum(high, -low) / (middle - 0.5), empty + middle
         if signed:  # as AutoRound does, so that the extreme value is code 0
-            scales = torch.where(high > -low, -high, -low) / 8
+            scales = torch.where(high > -low, -high, -low) / middle
         scales = scales.half()
     else:
-        scales = ((high - low) / 15).half()
-        zeros = (-low / scales).round().clamp(0, 15)
-        zeros[:3, 0] = torch.tensor([0, 8, 15])[:rows]
-    codes = (weight / scales[:, groups] + zeros[:, groups]).round().clamp(0, 15)
-    return Rounded(codes.long(), scales, zeros.long(), groups.int(), factors)
+        scales = ((high - low) / top).half()
+        zeros = (-low / scales).round().clamp(0, top)
+        zeros[:3, 0] = torch.tensor([0, middle, top])[:rows]
+    codes = (weight / scales[:, groups] + zeros[:, groups]).round().clamp(0, top)
+    return Rounded(codes.long(), scales, zeros.long(), groups.int(), factors, bits)
 
 
 def pack(nibbles, dtype=torch.int32, order=None):
@@ -75,20 +77,31 @@ def pack(nibbles, dtype=torch.int32, order=None):
     return sum(runs[..., element] << 4 * i for i, element in enumerate(order or range(count))).to(dtype)
 
 
+def words(values, bits):
+    """Along the last dimension, as one run of bits, the lowest first."""
+    stream = (values[..., None] >> torch.arange(bits) & 1).flatten(-2)
+    stream = torch.nn.functional.pad(stream, (0, -stream.shape[-1] % 32)).unflatten(-1, (-1, 32))
+    return (stream << torch.arange(32)).sum(-1).int()
+
+
 def gptq(r):
-    return dict(qweight=pack(r.codes).T, scales=r.scales.T, qzeros=pack(r.zeros.T - 1), g_idx=r.groups)
+    codes = pack(r.codes) if r.bits == 4 else words(r.codes, r.bits)
+    return dict(qweight=codes.T, scales=r.scales.T, qzeros=words(r.zeros.T - 1, r.bits), g_idx=r.groups)
 
 
 def gptq_v2(r):
-    return gptq(r) | dict(qzeros=pack(r.zeros.T))
+    return gptq(r) | dict(qzeros=words(r.zeros.T, r.bits))
 
 
 def gptqmodel(r):
-    return gptq(r) | dict(qzeros=pack(r.zeros.T) - 0x11111111)
+    """It subtracts from whole words, unless values straddle them."""
+    ones = words(torch.ones(32, dtype=torch.long), r.bits)[0]
+    return gptq(r) | ({} if 32 % r.bits else dict(qzeros=words(r.zeros.T, r.bits) - ones))
 
 
-def awq(r):
-    codes, zeros = (pack(nibbles.T, order=(0, 2, 4, 6, 1, 3, 5, 7)) for nibbles in (r.codes, r.zeros))
+def awq(r, order=(0, 2, 4, 6, 1, 3, 5, 7), offset=0):
+    """Quark may leave the nibbles in `order` None, and its signed ones have an `offset` of 8."""
+    codes, zeros = (pack(nibbles.T - offset, order=order) for nibbles in (r.codes, r.zeros))
     return dict(qweight=codes, scales=r.scales.T, qzeros=zeros)
 
 

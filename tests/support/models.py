@@ -4,7 +4,12 @@ from pathlib import Path
 
 import torch
 from tokenizers import Tokenizer, models, pre_tokenizers
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    PreTrainedTokenizerFast,
+)
 
 VOCAB_SIZE = 512
 
@@ -40,14 +45,17 @@ ARCHITECTURES = {
 }
 
 
-def write_model(directory, architecture, *, dtype=torch.bfloat16, seed=0, **overrides) -> Path:
+def write_model(directory, architecture, *, dtype=torch.bfloat16, seed=0, around=None, **overrides) -> Path:
     """Write a checkpoint with no tokenizer to `directory`. `overrides` are fields of its config.
 
     Every matrix keeps its input's variance, so each layer moves the logits about as much as the embedding
     does, and no norm weight is trivial. A model type that has no row above gets the common fields.
+    `around` has the fields of a model with a vision tower, of which the others describe the text part.
     """
-    config = AutoConfig.for_model(architecture, **(_COMMON | ARCHITECTURES.get(architecture, {}) | overrides))
-    model = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+    fields = _COMMON | ARCHITECTURES.get(architecture, {}) | overrides
+    config = AutoConfig.for_model(architecture, **(around | {"text_config": fields} if around else fields))
+    auto = AutoModelForImageTextToText if around else AutoModelForCausalLM
+    model = auto.from_config(config, dtype=torch.float32)
     embedding = model.get_input_embeddings().weight
     generator = torch.Generator().manual_seed(seed)
     with torch.no_grad():

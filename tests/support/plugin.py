@@ -1,6 +1,5 @@
 """The engine with the flag on, and ways to look inside it."""
 
-import gc
 import io
 import logging
 import multiprocessing
@@ -21,11 +20,13 @@ from vllm.distributed import (
 )
 
 from tests.support.engine import engine
+from vllm_w4a8.errors import warn_once
+from vllm_w4a8.layers.select import SingleLayers
+from vllm_w4a8.planning.building import answered_by
 
 
 def w4a8_engine(model, options=None, **arguments):
     """Float32 by default, which keeps the engine's own rounding out of comparisons."""
-    gc.freeze()  # vLLM collects garbage many times as it starts, and each pass over its imports is slow
     arguments = dict(dtype="float32") | arguments
     additional = arguments.pop("additional_config", {}) | {"w4a8_moe": options or {}}
     return engine(model, quantization="w4a8_moe", additional_config=additional, **arguments)
@@ -46,7 +47,8 @@ def layer_context(model, options=None, **arguments):
         init_distributed_environment(1, 0, f"file://{folder}/rendezvous", 0, "gloo")
         try:
             initialize_model_parallel(1, 1)
-            yield config
+            with answered_by(SingleLayers()):
+                yield config
         finally:
             destroy_model_parallel()
             destroy_distributed_environment()
@@ -63,11 +65,7 @@ def load_model(model, options=None, **arguments):
     from vllm.model_executor.model_loader import get_model
 
     with layer_context(model, options, **arguments) as config:
-        gc.freeze()
-        try:
-            return get_model(vllm_config=config)
-        finally:
-            gc.unfreeze()
+        return get_model(vllm_config=config)
 
 
 def model_of(llm):
@@ -100,7 +98,7 @@ def counted_quantizations():
 def plugin_log():
     """What the plugin logs meanwhile, in a `StringIO`, whatever earlier tests have logged once."""
     vllm.logger.configure_logging_if_needed(LoggingConfig())  # later, this would remove the handler
-    vllm.logger._print_warning_once.cache_clear()
+    warn_once.cache_clear()
     handler, logger = logging.StreamHandler(io.StringIO()), logging.getLogger("vllm.w4a8_moe")
     logger.addHandler(handler)
     try:

@@ -1,10 +1,11 @@
 """Tiny models for the quantizer, and what their quantized checkpoints compute."""
 
 import json
+import re
 from pathlib import Path
 
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, models
 
 from eval.decompress import decompress
@@ -71,7 +72,26 @@ def tensors_of(directory):
 
 
 def contents(directory):
-    return {path.name: path.read_bytes() for path in Path(directory).iterdir()}
+    files = (path for path in Path(directory).rglob("*") if path.is_file())
+    return {path.relative_to(directory).as_posix(): path.read_bytes() for path in files}
+
+
+def put(directory, files):
+    for name, content in files.items():
+        Path(directory, name).parent.mkdir(parents=True, exist_ok=True)
+        Path(directory, name).write_bytes(content)
+
+
+def with_outliers(source):
+    """The same function, with two outsized channels in the output of each decoder layer's norms."""
+    tensors = tensors_of(source)
+    for key, tensor in tensors.items():
+        if "layernorm" in key:
+            tensor[:2] *= 64
+        elif re.search(r"mlp\.gate\.|(gate|up|[qkv])_proj", key):
+            tensor[:, :2] /= 64
+    save_file(tensors, source / "model.safetensors", {"format": "pt"})
+    return source
 
 
 def config_of(directory):

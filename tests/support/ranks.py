@@ -2,17 +2,20 @@
 
 import zlib
 from contextlib import contextmanager
+from dataclasses import asdict
 from datetime import timedelta
 
 import torch
 from vllm.config import set_current_vllm_config
 from vllm.distributed import (
     cleanup_dist_env_and_memory,
+    destroy_model_parallel,
     init_distributed_environment,
     initialize_model_parallel,
 )
 from vllm.forward_context import set_forward_context
 from vllm.model_executor.layers.fused_moe import FusedMoEFactory
+from vllm.model_executor.model_loader import get_model
 from vllm.v1.worker.workspace import init_workspace_manager, reset_workspace_manager
 
 from tests.conftest import ON_GPU
@@ -20,6 +23,9 @@ from tests.support.compressed import FP8_STATIC, quantization_config
 from tests.support.formats import FORMATS, Format, compressed, seeded
 from tests.support.plugin import engine_config
 from vllm_w4a8.config import W4A8Config
+from vllm_w4a8.layers.select import SingleLayers
+from vllm_w4a8.planning.building import answered_by
+from vllm_w4a8.report import report
 
 EXPERTS, TOP_K, HIDDEN, WIDTH = 6, 2, 256, 128
 DEVICE, DTYPE = (torch.device("cuda", 0), torch.bfloat16) if ON_GPU else (torch.device("cpu"), torch.float32)
@@ -43,7 +49,7 @@ def rank_context(model, folder, rank=0, ranks=1, **arguments):
     init_distributed_environment(ranks, rank, f"file://{folder}/ranks", rank, backend, timedelta(seconds=120))
     init_workspace_manager(DEVICE)
     try:
-        with set_current_vllm_config(config), torch.no_grad():
+        with set_current_vllm_config(config), torch.no_grad(), answered_by(SingleLayers()):
             initialize_model_parallel(1, 1)
             yield config
     finally:
@@ -111,3 +117,19 @@ def run(config, layer, x, logits):
 def worst_error(actual, expected):
     """Of any token, relative to that token's own size."""
     return ((actual - expected).norm(dim=-1) / expected.norm(dim=-1)).max().item()
+
+
+def first_ranks_outcomes(cases, folder, rank, ranks):
+    """Load each (model, expert parallelism) as one of real tensor-parallel ranks: its report, or None."""
+    outcomes = []
+    init_distributed_environment(ranks, rank, f"file://{folder}/ranks", rank, "gloo", timedelta(seconds=300))
+    for model, by_expert in cases:
+        config = engine_config(model, tensor_parallel_size=ranks, enable_expert_parallel=by_expert)
+        with set_current_vllm_config(config), torch.no_grad():
+            initialize_model_parallel(ranks, 1)
+            try:
+                outcomes.append(asdict(report(get_model(vllm_config=config))))
+            except AssertionError:
+                outcomes.append(None)
+            destroy_model_parallel()
+    return outcomes

@@ -53,12 +53,23 @@ class Server:
                 raise self._failure(f"is not up after {self.patience} s")
             time.sleep(0.5)
 
-    def post(self, path, **body):
+    def open(self, path, rank=None, **body):
+        """The response to a POST, or without a body, to a GET. `rank` picks a data-parallel engine."""
         self.wait_until_up()
-        headers = {"Content-Type": "application/json"}
-        request = urllib.request.Request(self.url + path, json.dumps(body).encode(), headers)
+        data, headers = json.dumps(body).encode() if body else None, {"Content-Type": "application/json"}
+        headers |= {} if rank is None else {"X-data-parallel-rank": str(rank)}
+        return _DIRECT.open(urllib.request.Request(self.url + path, data, headers), timeout=90)
+
+    def status(self, path, **body):
         try:
-            with _DIRECT.open(request, timeout=90) as response:
+            with self.open(path, **body) as response:
+                return response.status
+        except urllib.error.HTTPError as error:
+            return error.code
+
+    def post(self, path, **body):
+        try:
+            with self.open(path, **body) as response:
                 return json.load(response)
         except urllib.error.HTTPError as error:
             raise self._failure(f"answered {path} with {error.code}: {error.read().decode()}") from None
@@ -88,12 +99,12 @@ class Inspector:
         import torch
         from vllm.compilation.counter import compilation_counter
 
-        from vllm_w4a8.kernels import replay
+        from vllm_w4a8.kernels.runtime import launch_cache
         from vllm_w4a8.report import report
 
         return asdict(report(self.get_model())) | {
             "inductor_graphs": compilation_counter.num_inductor_compiles,
             "cuda_graphs": compilation_counter.num_cudagraph_captured,
-            "repeated_calls": replay.calls["repeated"],
+            "repeated_calls": launch_cache.calls["replayed"],
             "peak_gpu_bytes": torch.cuda.max_memory_reserved() if torch.cuda.is_initialized() else 0,
         }

@@ -4,6 +4,7 @@ OUT also gets `expected.pt`: a prompt, and the tool's own log-probabilities for 
 """
 
 import copy
+import shutil
 import sys
 from pathlib import Path
 
@@ -53,6 +54,45 @@ def modelopt(source, out):
     return expected
 
 
+def modelopt_nvfp4(source, out):
+    import modelopt.torch.quantization as mtq
+    from modelopt.torch.export import export_hf_checkpoint
+
+    model = load(source)
+    mtq.quantize(model, copy.deepcopy(mtq.NVFP4_DEFAULT_CFG), lambda m: [m(sample) for sample in SAMPLES])
+    export_hf_checkpoint(model, export_dir=out)
+    return logprobs(decoded_by_modelopt(source, out))
+
+
+def decoded_by_modelopt(source, out):
+    """Its simulated NVFP4 needs a GPU, but its decoder does not."""
+    from modelopt.torch.quantization.qtensor import NVFP4QTensor
+    from safetensors.torch import load_file, save_file
+
+    floats, stored = load_file(Path(source, "model.safetensors")), load_file(Path(out, "model.safetensors"))
+    for key in (key for key in floats if f"{key}_scale_2" in stored):
+        scales = dict(
+            scale=stored[f"{key}_scale"], double_scale=stored[f"{key}_scale_2"], block_sizes={-1: 16}
+        )
+        floats[key] = NVFP4QTensor(floats[key].shape, torch.bfloat16, stored[key]).dequantize(**scales)
+    shutil.copytree(source, twin := f"{out}-decoded")
+    save_file(floats, Path(twin, "model.safetensors"), {"format": "pt"})
+    return load(twin)
+
+
+def quark(source, out):
+    from quark.torch import LLMTemplate, ModelQuantizer, export_safetensors
+    from quark.torch.utils.llm import preprocess_for_quantization
+
+    model = load(source)
+    preprocess_for_quantization(model)
+    quantizer = ModelQuantizer(LLMTemplate.get("qwen3_moe").get_config("mxfp4_weight_only"))
+    model = quantizer.freeze(quantizer.quantize_model(model))
+    expected = logprobs(model)
+    export_safetensors(model, out)
+    return expected
+
+
 def gptqmodel(source, out, **config):
     from gptqmodel import BACKEND, GPTQModel, QuantizeConfig
 
@@ -77,6 +117,10 @@ def autoround(source, out, form, **config):
 CASES = {
     "llmcompressor-w4a16-asym": ("llmcompressor", llmcompressor, dict(scheme="W4A16_ASYM")),
     "llmcompressor-w4a8": ("llmcompressor", llmcompressor, dict(scheme="W4A8")),
+    "llmcompressor-mxfp4": ("llmcompressor", llmcompressor, dict(scheme="MXFP4A16")),
+    "llmcompressor-nvfp4": ("llmcompressor", llmcompressor, dict(scheme="NVFP4A16")),
+    "modelopt-nvfp4": ("nvidia-modelopt", modelopt_nvfp4, {}),
+    "quark-mxfp4": ("amd-quark", quark, {}),
     "modelopt-w4a8-awq": ("nvidia-modelopt", modelopt, {}),
     "gptqmodel-act-order": ("gptqmodel", gptqmodel, dict(group_size=32, sym=False, desc_act=True)),
     "gptqmodel-v2": ("gptqmodel", gptqmodel, dict(group_size=64, sym=False, format="gptq_v2")),

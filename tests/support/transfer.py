@@ -7,6 +7,7 @@ from vllm.distributed.weight_transfer.base import WeightTransferUpdateInfo
 from vllm.distributed.weight_transfer.nccl_engine import NCCLWeightTransferEngine
 
 from tests.support.compressed import read_tensors
+from tests.support.server import Inspector
 
 TRANSFER = dict(weight_transfer_config={"backend": "file"})
 
@@ -33,3 +34,10 @@ def update_weights(llm, directory):
     llm.start_weight_update()
     llm.update_weights({"update_info": {"directory": str(directory)}})
     llm.finish_weight_update()
+
+
+class Trainer(Inspector):
+    """Mixed into a server's worker, as RL frameworks do."""
+
+    def send_all_but(self, directory, part):
+        self.reload_weights(item for item in read_tensors(directory).items() if part not in item[0])

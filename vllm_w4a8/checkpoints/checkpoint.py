@@ -1,62 +1,65 @@
-"""A quantized checkpoint: its format's reader, held against the tensors that are really there."""
+"""A checkpoint: its format's reader, held against the tensors that are really there."""
 
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import replace
+from collections.abc import Mapping
+from functools import cached_property
 from typing import Any
 
 import torch
 
-from ..options import ACTIVATION_DTYPES, NAME, Options
-from . import format_of
-from .common import damaged, refuse
-from .headers import Header
-from .layout import Layout, is_float, surplus, synonym
-from .names import DOWN, EXPERT, REARRANGED, needs_floats, split_name
-from .scheme import Foreign, Kind, Matrix, Role, Scheme, Site
+from ..errors import NAME, damaged, refuse
+from .formats import format_name, format_of
+from .formats.scaled import SCALES
+from .fp8_source import is_plain_fp8
+from .headers import Header, Headers
+from .names import EXPERT, NGRAM_TABLE, Kind, kind_of_name, needs_floats, split_name, stored_stack
+from .scheme import Delegated, Matrix, Role, Scheme, is_wide_float
+from .stacked_experts import StackedExperts, by_module, is_float, surplus
 
-_BESIDE_ANY_WEIGHT = {"bias", "e_score_correction_bias", "output_scale"}
-_BESIDE_ANY_WEIGHT |= {f"{x}_{what}" for x in "qkv" for what in ("scale", "zero_point")}
-
-
-def check_experts_can_load(model_type: str) -> None:
-    """For a layer of experts that is ours."""
-    if model_type == "gpt_oss":
-        refuse("gpt-oss's experts, which its loader in vLLM copies straight into place")
+CACHE_SCALES = {f"{x}_{what}" for x in "qkv" for what in ("scale", "zero_point")}
+CACHE_SCALES |= {"kv_scale", "prob_scale", "output_scale"}
+BESIDE_ANY_WEIGHT = {"bias", "e_score_correction_bias", *CACHE_SCALES}
+_VALUES = ("weight", "weight_packed", "weight_blocks", "qweight")
+_ANY_LINEAR = "model.layers.0.self_attn.o_proj"
+_ANY_EXPERT = "model.layers.3.mlp.experts.0.down_proj"
 
 
 class Checkpoint:
     """Where a config and the tensors disagree on what is quantized, the tensors are right.
 
-    Without `headers`, as with dummy weights, the config decides.
+    Without `headers`, as with dummy weights, the config decides. Nothing here changes once it is made.
     """
 
-    def __init__(
-        self, config: dict[str, Any], headers: Mapping[str, Header] | None = None, model_type: str = ""
-    ) -> None:
-        self.format, self.model_type = format_of(config, headers), model_type
-        self.layout = Layout(self.format, headers or {})
-        self.modules: dict[str, dict[str, Header]] = {}  # as vLLM will get them: see `Layout`
+    def __init__(self, declared: dict[str, Any] | None, headers: Headers | None = None) -> None:
+        """`declared` is the `quantization_config`, or None for floats."""
+        self.declared, self.headers = declared, headers or {}
+        self.format = None if declared is None else format_of(declared, self.headers)
+        self.stored = by_module(self.headers)
+        self.stacks = StackedExperts(self.format, self.stored)
+        self.modules: dict[str, dict[str, Header]] = {}  # with the stacks cut up
         self.origins: dict[str, str] = {}  # of the modules that are pieces of another
-        for module, tensors in self.layout.stored.items():
+        for module, tensors in self.stored.items():
             self._add(module, tensors)
-        self.last_experts = _last_experts(self.modules)
-        self.in_model = {module: module for module in self.modules}  # by the name that vLLM's model has
-        self.widened: set[str] = set()  # INT4 modules that a layer of ours cannot take as they are
-        self.biasless: set[str] = set()  # INT4 modules whose layer in the model has no bias
-        self._check_some_expert_is_quantized()
+        if self.format:
+            self._check_some_expert_is_quantized()
+        for module in () if self.format else packed_modules(self.headers):
+            raise ValueError(f"{NAME}: {module} is quantized, but config.json has no quantization_config")
+
+    @property
+    def format_name(self) -> str:
+        return "unquantized" if self.declared is None else format_name(self.declared)
 
     def _add(self, module: str, tensors: dict[str, Header]) -> None:
-        if not self.layout.is_rearranged(module):
+        if module not in self.stacks.modules:
             self.modules.setdefault(module, {}).update(tensors)
             return
         for leaf, header in tensors.items():
-            for piece, part in self.layout.pieces(module, leaf, torch.empty(header.shape, device="meta")):
+            for piece, part in self.stacks.pieces(module, leaf, torch.empty(header.shape, device="meta")):
                 self.modules.setdefault(piece, {})[leaf] = Header(header.dtype, tuple(part.shape))
                 if tensors.keys() != {"input_scale"}:
                     self.origins[piece] = module
 
     def _check_some_expert_is_quantized(self) -> None:
+        assert self.format
         experts = [module for module in self.modules if EXPERT.fullmatch(module)]
         if experts and all(is_float(self.modules[m]) and self.format.covers(m) for m in experts):
             refuse(
@@ -64,163 +67,92 @@ class Checkpoint:
                 "The quantizer skipped them: quantize again, or serve the unquantized model under this flag.",
             )
 
-    def rename(self, rename: Callable[[str], str | None]) -> None:
-        """Learn what a model calls the modules, from what it calls their tensors."""
-        for name, module in list(self.in_model.items()):
-            if renamed := rename(f"{name}.weight"):
-                self.in_model[split_name(renamed)[0]] = module
-
-    def scheme_of(self, module: str) -> Scheme | Foreign | None:
-        """How one of the checkpoint's modules is stored. None means as floats."""
+    def scheme_of(self, module: str) -> Scheme | Delegated | None:
+        """How one of the checkpoint's modules is stored. None means as floats, or as the model takes it."""
+        if self.format is None or NGRAM_TABLE.fullmatch(module):
+            return None
         if module in self.modules:
             quantized = not is_float(self.modules[module])
         else:
             quantized = self.format.covers(module) and not needs_floats(module)
         return self.format.scheme(self.origins.get(module, module)) if quantized else None
 
-    def block_scheme(self) -> Foreign | None:
+    @cached_property
+    def has_fp8_experts(self) -> bool:
+        """All that are quantized, that is. Beside 4-bit experts, FP8 ones were kept so on purpose."""
+        experts = filter(EXPERT.fullmatch, self.modules or [_ANY_EXPERT])
+        schemes = [scheme for scheme in map(self.scheme_of, experts) if scheme]
+        return bool(schemes) and all(map(is_plain_fp8, schemes))
+
+    def ngram_table_type(self) -> str | None:
+        """By vLLM's name, if there is such a table and it is quantized."""
+        shards = (self.modules[module] for module in filter(NGRAM_TABLE.fullmatch, self.modules))
+        dtype = next((tensors["weight"].dtype for tensors in shards if "weight" in tensors), None)
+        return {torch.float8_e4m3fn: "float8_e4m3fn", torch.uint8: "nvfp4"}.get(dtype) if dtype else None
+
+    def block_scheme(self) -> Delegated | None:
         """That of the first linear in block FP8."""
-        schemes = (self.scheme_of(module) for module in self.modules if not EXPERT.fullmatch(module))
-        return next((s for s in schemes if isinstance(s, Foreign) and s.label.startswith("block")), None)
+        linears = (module for module in self.modules or [_ANY_LINEAR] if not EXPERT.fullmatch(module))
+        return next((s for s in map(self.scheme_of, linears) if isinstance(s, Delegated) and s.blocked), None)
 
-    def is_widened(self, module: str) -> bool:
-        """Whether the module is INT4 on disk, but must reach vLLM as floats."""
-        wanted = module in self.widened or needs_floats(module)
-        return wanted and isinstance(self.scheme_of(module), Scheme)
+    def float_name(self, stack: str) -> str:
+        """What a module of stacked experts was called while it was one tensor of floats."""
+        return stored_stack(next(name for name in self.headers if split_name(name)[0] == stack))
 
-    def scheme(self, site: Site, options: Options) -> Scheme | Foreign | None:
-        """What a layer of the model runs. None means that it gets floats."""
-        for key in ("group_size", "attention_bits"):
-            if getattr(options, key) is not None:
-                raise ValueError(f"{NAME}: option {key!r} is for unquantized checkpoints; this one fixes it")
-        modules = self.modules_of(site)
-        if site.kind is Kind.EXPERTS:
-            self._check_experts(modules)
-        # A part may be another's copy, as Gemma 4's v is its k's. Loading names one that is missing.
-        modules = [module for module in modules if module in self.modules] or modules
-        found = {module: self.scheme_of(module) for module in modules}
-        for module, scheme in found.items():
-            if isinstance(scheme, Scheme):
-                self.check_names(module, scheme)
-            elif scheme and scheme.fault:
-                refuse(
-                    f"{scheme.fault} in {module}", "Quantize it to 4 bits, or to 8 with sym and no desc_act."
-                )
-        if not site.has_bias:
-            self.biasless.update(module for module in modules if isinstance(found[module], Scheme))
-        agreed = _agreed(found, site.kind)
-        if isinstance(agreed, Foreign):
-            return agreed
-        as_floats = site.kind is Kind.ROUTER or needs_floats(site.name) or any(map(self.is_misread, modules))
-        if agreed and not as_floats:
-            return _with_options(agreed, options)
-        quantized = [module for module, scheme in found.items() if scheme]
-        if any(isinstance(found[module], Foreign) or module not in self.modules for module in quantized):
-            other = next((module for module in modules if found[module] != found[quantized[0]]), None)
-            if other:
-                refuse(f"different schemes for {quantized[0]} and {other}, which vLLM runs as one layer")
-        self.widened.update(quantized)
-        return None
-
-    def is_misread(self, module: str) -> bool:
-        """Whether the model's own loader would scramble this INT4 module."""
-        if module.rpartition(".")[2] not in REARRANGED.get(self.model_type, ()):
-            return False
-        if not isinstance(scheme := self.scheme_of(module), Scheme):
-            return False
-        moved = {stored.name for stored in scheme.tensors if stored.kept and stored.has_rows}
-        # Llama 4's loader knows these two, whose rows are the weight's.
-        return self.model_type != "llama4_text" or moved != {"weight_packed", "weight_scale"}
-
-    def modules_of(self, site: Site) -> list[str]:
-        """The checkpoint's modules behind a layer. Those that it does not have keep the model's names."""
-        found = [self._find(part) or self._find(site.name) for part in site.parts]
-        return list(dict.fromkeys(module or part for module, part in zip(found, site.parts, strict=True)))
-
-    def _find(self, name: str) -> str | None:
-        name = name.replace(".mtp_block.", ".")  # a level that only vLLM's draft models have
-        candidates = [name, f"{name}.layer"]
-        if expert := EXPERT.fullmatch(name):
-            layer, projection = expert["layer"], expert["projection"]
-            fused = "down_proj" if projection in DOWN else "gate_up_proj"
-            for other in (name, f"{layer}.{expert['number']}.{fused}", f"{layer}.{fused}"):
-                candidates += [other, synonym(other)]
-        return next(
-            (self.in_model[candidate] for candidate in candidates if candidate in self.in_model), None
-        )
-
-    def _check_experts(self, modules: list[str]) -> None:
-        """vLLM's own methods would pass over a missing expert without a word, and all over a surplus one."""
-        leaves: dict[tuple[str, bool], set[str]] = defaultdict(set)
-        for expert in filter(None, map(EXPERT.fullmatch, modules)):
-            if expert["number"] and (tensors := self.modules.get(expert[0])):
-                leaves[expert["projection"], is_float(tensors)] |= tensors.keys()
-        for module in modules if leaves else ():
-            if (tensors := self.modules.get(module)) is None:
-                damaged(f"the checkpoint lacks the tensors of {module}")
-            if not isinstance(self.scheme_of(module), Scheme):  # ours say which tensor it is as they load
-                for leaf in sorted(leaves[module.rpartition(".")[2], is_float(tensors)] - tensors.keys()):
-                    damaged(f"the checkpoint lacks {module}.{leaf}")
-        for layer, (number, _) in _last_experts(modules).items():
-            if (last := self.last_experts.get(layer)) and last[0] > number:
-                damaged(f"{last[1]} is one more expert than the model's config has")
-
-    def check_names(self, module: str, scheme: Scheme) -> None:
-        if (tensors := self.modules.get(module)) is None:
-            return
-        for stored in scheme.tensors:
-            if stored.required and stored.name not in tensors:
-                damaged(f"the checkpoint lacks {module}.{stored.name}")
-        for leaf in sorted(tensors.keys() - _BESIDE_ANY_WEIGHT - {stored.name for stored in scheme.tensors}):
-            surplus(module, leaf)
-
-    def matrix_of(self, module: str, scheme: Scheme) -> Matrix:
-        """A module's size by its own tensors, which must agree on it. Packing may round its columns up."""
-        self.check_names(module, scheme)
-        tensors, codes, scales = self.modules[module], scheme.kept(Role.CODES), scheme.kept(Role.SCALES)
+    def shape_of(self, module: str) -> tuple[int, ...]:
+        """That of a quantized module's weight, by its own tensors. Packing may round its sizes up."""
+        scheme, tensors = self.scheme_of(module), self.modules[module]
+        assert scheme
+        if isinstance(scheme, Delegated):
+            return _delegated_shape(module, scheme, tensors)
+        self._check_names(module, scheme)
+        codes, scales = scheme.kept(Role.CODES), scheme.kept(Role.SCALES)
         assert codes and scales
         sizes = []
-        for stored, axis in (scales, 0), (codes, 1):
-            shape = tensors[stored.name].shape
+        for spec, axis in (scales, 0), (codes, 1):
+            shape = tensors[spec.name].shape
+            if spec.in_groups and len(shape) == 3:
+                shape = shape[0], shape[1] * shape[2]
             if len(shape) != 2 or 0 in shape:
-                damaged(f"{module}.{stored.name} is not a matrix: {list(shape)}")
-            sizes.append(shape[axis ^ stored.transposed] * stored.packing[axis])
-        matrix = scheme.matrix(*sizes)
-        for stored in scheme.tensors:
+                damaged(f"{module}.{spec.name} is not a matrix: {list(shape)}")
+            sizes.append(shape[axis ^ spec.transposed] * spec.packing[axis])
+        return tuple(sizes)
+
+    def check_tensors(self, module: str, scheme: Scheme, matrix: Matrix) -> None:
+        """Hold the names, types and shapes of a 4-bit module's tensors against its scheme."""
+        self._check_names(module, scheme)
+        tensors = self.modules[module]
+        for spec in scheme.tensors:
             try:
-                if stored.name in tensors:
-                    stored.check(*tensors[stored.name], matrix)
+                if spec.name in tensors:
+                    spec.check(*tensors[spec.name], matrix)
             except ValueError as error:
-                damaged(f"cannot load {module}.{stored.name}: {error}")
-        return matrix
+                damaged(f"cannot load {module}.{spec.name}: {error}")
+
+    def _check_names(self, module: str, scheme: Scheme) -> None:
+        tensors = self.modules[module]
+        for spec in scheme.tensors:
+            if spec.required and spec.name not in tensors:
+                damaged(f"the checkpoint lacks {module}.{spec.name}")
+        for leaf in sorted(tensors.keys() - BESIDE_ANY_WEIGHT - {spec.name for spec in scheme.tensors}):
+            surplus(module, leaf)
 
 
-def _last_experts(modules: Iterable[str]) -> dict[str, tuple[int, str]]:
-    """For each layer, its highest expert's number and one of that expert's modules."""
-    experts = (expert for expert in map(EXPERT.fullmatch, modules) if expert and expert["number"])
-    return dict(sorted((expert["layer"], (int(expert["number"]), expert[0])) for expert in experts))
+def packed_modules(headers: Headers) -> list[str]:
+    """The projections that do not hold floats."""
+    narrow = (split_name(name) for name, header in headers.items() if not is_wide_float(header.dtype))
+    return [module for module, leaf in narrow if leaf in _VALUES and kind_of_name(module) is not Kind.OTHER]
 
 
-def _agreed(found: Mapping[str, Scheme | Foreign | None], kind: Kind) -> Scheme | Foreign | None:
-    """The scheme that a layer's parts share. The experts' down projections may have weights of their own."""
-    downs = [scheme for module, scheme in found.items() if module.endswith(DOWN) and kind is Kind.EXPERTS]
-    others = [scheme for module, scheme in found.items() if not (downs and module.endswith(DOWN))] or downs
-    first, down = others[0], (downs or others)[0]
-    if any(scheme != first for scheme in others) or any(scheme != down for scheme in downs):
-        return None
-    if first == down:
-        return first
-    if isinstance(first, Scheme) and isinstance(down, Scheme):
-        alike = (first.activation_dtype, first.static_input) == (down.activation_dtype, down.static_input)
-        return replace(first, down=down, input_fault=first.input_fault or down.input_fault) if alike else None
-    return None
-
-
-def _with_options(scheme: Scheme, options: Options) -> Scheme:
-    if options.activations is None:
-        if scheme.input_fault:
-            refuse(scheme.input_fault, 'Set the option "activations" to run per-token INT8 or FP8 instead.')
-        return scheme
-    dtype = ACTIVATION_DTYPES[options.activations]
-    # Scales calibrated for one type say little about another, so an override makes them dynamic.
-    return scheme if dtype == scheme.activation_dtype else replace(scheme.per_token(), activation_dtype=dtype)
+def _delegated_shape(module: str, scheme: Delegated, tensors: Mapping[str, Header]) -> tuple[int, ...]:
+    """Every scheme that stays with vLLM has values, packed along K if at all, and their scales."""
+    leaf = next((leaf for leaf in _VALUES if leaf in tensors), None)
+    if leaf is None or len(tensors[leaf].shape) < 2:
+        damaged(f"the checkpoint lacks the weight of {module}")
+    if not any(name.startswith(SCALES) for name in tensors):
+        damaged(f"the checkpoint lacks the weight scale of {module}")
+    dtype, (*experts, n, k) = tensors[leaf]
+    if leaf == "qweight":
+        n, k = k, n
+    packed = dtype in (torch.int32, torch.uint8)
+    return *experts, n, k * 8 * dtype.itemsize // scheme.weight.element.bits if packed else k

@@ -1,50 +1,51 @@
-"""The files in which a checkpoint may say how it is quantized, from a folder or the hub."""
+"""The files in which a checkpoint may say how it is quantized."""
 
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-import huggingface_hub
+from .formats.fields import field
+from .headers import Headers, read_headers, read_json
 
-from .common import field
-from .headers import read_headers, read_json
+# Gives one of a checkpoint's JSON files by its name, or None if it has no such file.
+Files = Callable[[str], dict[str, Any] | None]
 
 # AutoGPTQ and AutoAWQ once wrote only these, with no `quant_method`.
 _OLDER_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
 
 
-def config_file(model: str, name: str, revision: str | None, fetch: bool = True) -> dict[str, Any] | None:
-    """None if the model has no such file, or if it is only on the hub and `fetch` is off."""
-    if Path(model).is_dir():
-        return read_json(Path(model, name)) if Path(model, name).exists() else None
-    if Path(model).exists() or model.startswith(("/", ".")):
-        raise FileNotFoundError(f"{model} is not a folder")
-    try:
-        path = huggingface_hub.hf_hub_download(model, name, revision=revision, local_files_only=not fetch)
-    except huggingface_hub.errors.EntryNotFoundError:
-        return None
-    return read_json(Path(path))
+def json_in(folder: str, name: str) -> dict[str, Any] | None:
+    return read_json(Path(folder, name)) if Path(folder, name).exists() else None
 
 
 def text_config(config: dict[str, Any]) -> dict[str, Any]:
     return field(config, "text_config", {}) or config
 
 
-def declared_config(model: str, revision: str | None, fetch: bool = True) -> dict[str, Any] | None:
-    """The `quantization_config`, from the first place where a start would find one."""
-    config = config_file(model, "config.json", revision, fetch) or {}
+def declared_config(folder: str, revision: None = None) -> dict[str, Any] | None:
+    """The `quantization_config` of a folder in transformers' layout."""
+    files = partial(json_in, folder)
+    return config_among(files) or older_config(files, read_headers(folder))
+
+
+def config_among(files: Files, consolidated: bool = False) -> dict[str, Any] | None:
+    """From the first place where vLLM would find one. `consolidated` is Mistral's layout."""
+    if consolidated and (params := files("params.json")) is not None:
+        return field(params, "quantization", {}) or field(params, "quantization_config", {}) or None
+    config = files("config.json") or {}
     return (
         field(config, "quantization_config", {})
-        or config_file(model, "hf_quant_config.json", revision, fetch)
+        or files("hf_quant_config.json")
         or field(text_config(config), "quantization_config", {})
         or field(config, "compression_config", {})
-        or older_config(model, revision, fetch)
+        or None
     )
 
 
-def older_config(model: str, revision: str | None, fetch: bool = True) -> dict[str, Any] | None:
+def older_config(files: Files, headers: Headers) -> dict[str, Any] | None:
     """One from an older tool's own file. That counts only beside packed tensors."""
-    for name, method in _OLDER_FILES.items():
-        config = config_file(model, name, revision, fetch)
-        if config and any(tensor.endswith(".qweight") for tensor in read_headers(model, revision)):
+    for name, method in _OLDER_FILES.items() if any(t.endswith(".qweight") for t in headers) else ():
+        if config := files(name):
             return {"quant_method": method} | config
     return None

@@ -4,10 +4,12 @@ vLLM imports this module in every process, so it imports nothing heavy.
 """
 
 import os
-
-__all__ = ["SWITCH", "enabled"]
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 
 SWITCH = "W4A8_CPU"
+will_run: ContextVar[bool] = ContextVar("will_run", default=True)
 
 
 def enabled() -> bool:
@@ -16,6 +18,20 @@ def enabled() -> bool:
     if value not in ("", "0", "1"):
         raise ValueError(f"{SWITCH} must be 1 (run on the CPU) or 0, not {value!r}")
     return value == "1"
+
+
+@contextmanager
+def only_building() -> Iterator[None]:
+    """For a model that stands in for one on a GPU and never runs, so that CPU mode refuses none of it."""
+    import torch
+
+    token, stream = will_run.set(False), torch.cuda.Stream
+    vars(torch.cuda)["Stream"] = torch.cpu.Stream  # some models make streams as they are built
+    try:
+        yield
+    finally:
+        vars(torch.cuda)["Stream"] = stream
+        will_run.reset(token)
 
 
 def platform() -> str | None:
@@ -33,6 +49,6 @@ def platform() -> str | None:
 def register() -> None:
     """The `vllm.general_plugins` entry point."""
     if enabled():
-        from vllm_w4a8.cpu import patches
+        from vllm_w4a8.compat import cpu_patches as patches
 
         patches.install()

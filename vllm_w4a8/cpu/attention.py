@@ -12,7 +12,8 @@ from vllm.v1.attention.backends.cpu_attn import (
     CPUAttentionMetadata,
 )
 
-from vllm_w4a8.cpu.torch_platform import unsupported
+from ..errors import NotInCpuMode
+from . import will_run
 
 
 class TorchAttentionBackend(CPUAttentionBackend):
@@ -36,14 +37,14 @@ class TorchAttention(CPUAttentionBackendImpl):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
+        if not will_run.get():
+            return
         if self.attn_type != AttentionType.DECODER:
-            raise unsupported("encoder attention")
+            raise NotInCpuMode("encoder attention")
         if self.alibi_slopes is not None:
-            raise unsupported("ALiBi")
-        if self.sinks is not None:
-            raise unsupported("attention sinks")
+            raise NotInCpuMode("ALiBi")
         if self.logits_soft_cap:
-            raise unsupported("a soft cap on attention logits")
+            raise NotInCpuMode("a soft cap on attention logits")
 
     def do_kv_cache_update(
         self,
@@ -70,11 +71,11 @@ class TorchAttention(CPUAttentionBackendImpl):
         output_block_scale: torch.Tensor | None = None,
     ) -> torch.Tensor:
         if output_scale is not None or output_block_scale is not None:
-            raise unsupported("quantization fused into attention")
+            raise NotInCpuMode("quantization fused into attention")
         if attn_metadata is None:  # a warm-up run
             return output.zero_()
         if not attn_metadata.causal:
-            raise unsupported("non-causal attention")
+            raise NotInCpuMode("non-causal attention")
         starts = attn_metadata.query_start_loc.tolist()
         for request, length in enumerate(attn_metadata.seq_lens.tolist()):
             rows = slice(starts[request], starts[request + 1])
@@ -96,9 +97,13 @@ class TorchAttention(CPUAttentionBackendImpl):
         key, value = cached[None, :, skipped : skipped + length - first_key].chunk(2, dim=-1)
 
         mask = None
-        if len(query) > 1 and (first_query > 0 or windowed):
+        if self.sinks is not None or (len(query) > 1 and (first_query > 0 or windowed)):
             distance = torch.arange(first_query, length)[:, None] - torch.arange(first_key, length)
             mask = (distance >= 0) & (distance < (self.sliding_window if windowed else length))
+        if self.sinks is not None and mask is not None:  # one more key, with a learned logit and no value
+            key, value = (F.pad(part, (0, 0, 0, 1)) for part in (key, value))
+            logits = torch.where(mask, 0.0, -torch.inf).expand(len(self.sinks), -1, -1)
+            mask = torch.cat((logits, self.sinks.float().view(-1, 1, 1).expand(-1, len(query), 1)), -1)
         attended = F.scaled_dot_product_attention(
             query.float().transpose(0, 1)[None],
             key,

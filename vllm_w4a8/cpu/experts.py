@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from vllm.model_executor.layers.fused_moe.activation import MoEActivation
 from vllm.model_executor.layers.fused_moe.experts.cpu_moe import CPUUnquantizedExperts
 
-from vllm_w4a8.cpu.linear import linear
-from vllm_w4a8.cpu.torch_platform import unsupported
+from ..errors import NotInCpuMode
+from .linear import linear
 
 _GATES: dict[MoEActivation, Callable[[torch.Tensor], torch.Tensor]] = {
     MoEActivation.SILU: F.silu,
@@ -21,10 +21,18 @@ _GATES: dict[MoEActivation, Callable[[torch.Tensor], torch.Tensor]] = {
 
 def prepare_weights(self: CPUUnquantizedExperts, layer: Any) -> None:
     """Replaces `process_weights_after_loading`. The weights stay as the checkpoint has them."""
-    if layer.activation not in _GATES:
-        raise unsupported(f"unquantized experts with the {layer.activation.value} activation")
+    if layer.activation not in (*_GATES, MoEActivation.SWIGLUOAI):
+        raise NotInCpuMode(f"unquantized experts with the {layer.activation.value} activation")
     if self.moe_config.swiglu_limit is not None:
-        raise unsupported("unquantized experts with a clamped activation")
+        raise NotInCpuMode("unquantized experts with a clamped activation")
+
+
+def _activated(both: torch.Tensor, activation: MoEActivation) -> torch.Tensor:
+    if activation == MoEActivation.SWIGLUOAI:
+        gate, up = both[:, ::2].clamp(max=7), both[:, 1::2].clamp(-7, 7)
+        return gate * (1.702 * gate).sigmoid() * (up + 1)
+    gate, up = both.chunk(2, dim=-1)
+    return _GATES[activation](gate) * up
 
 
 def apply(
@@ -48,9 +56,18 @@ def apply(
     for expert in topk_ids[topk_ids >= 0].unique().tolist():
         tokens, choices = (topk_ids == expert).nonzero(as_tuple=True)
         bias1, bias2 = (None if bias is None else bias[expert] for bias in (self.w1_bias, self.w2_bias))
-        gate, up = linear(hidden_states[tokens], w1[expert], bias1).chunk(2, dim=-1)
-        rows = linear(_GATES[activation](gate) * up, w2[expert], bias2).float()
+        middle = _activated(linear(hidden_states[tokens], w1[expert], bias1), activation)
+        rows = linear(middle, w2[expert], bias2).float()
         if not apply_router_weight_on_input:
             rows *= topk_weights[tokens, choices, None]
         total.index_add_(0, tokens, rows)
     output.copy_(total)
+
+
+def sqrtsoftplus_top_k(
+    router_logits: torch.Tensor, bias: torch.Tensor, top_k: int, scale: float
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """DeepSeek-V4's routing. The bias chooses experts and does not weigh them."""
+    scores = F.softplus(router_logits.float()).sqrt()
+    ids = (scores + bias).topk(top_k).indices
+    return scale * F.normalize(scores.gather(1, ids), p=1, dim=1), ids.int()

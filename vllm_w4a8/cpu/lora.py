@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from vllm.lora.punica_wrapper.punica_cpu import PunicaWrapperCPU
 
-from .torch_platform import unsupported
+from ..errors import NotInCpuMode
 
 
 class TorchPunicaWrapper(PunicaWrapperCPU):
@@ -27,7 +27,7 @@ class TorchPunicaWrapper(PunicaWrapperCPU):
         **options: Any,
     ) -> tuple[None, Tensor, None, Tensor]:
         if a[0].shape[-2] != b[0].shape[-1]:
-            raise unsupported("--fully-sharded-loras")
+            raise NotInCpuMode("--fully-sharded-loras")
         experts = ids if expert_map is None else torch.where(ids >= 0, expert_map[ids], -1)
         adapters = self.token_lora_indices[: len(x)] if token_lora_mapping is None else token_lora_mapping
         y += _corrections(x[:, None].expand(-1, ids.shape[1], -1), a, b, adapters, experts)

@@ -7,13 +7,11 @@ from vllm import envs
 from vllm.platforms.cpu import CpuPlatform
 from vllm.platforms.interface import CpuArchEnum
 
+from ..errors import NotInCpuMode
+from . import will_run
+
 if TYPE_CHECKING:
-    from vllm.config import ModelConfig, VllmConfig
-
-
-def unsupported(feature: str) -> NotImplementedError:
-    """The error for a feature that needs one of vLLM's compiled kernels."""
-    return NotImplementedError(f"CPU mode (W4A8_CPU=1) does not support {feature}")
+    from vllm.config import VllmConfig
 
 
 class TorchCpuPlatform(CpuPlatform):
@@ -36,7 +34,13 @@ class TorchCpuPlatform(CpuPlatform):
         """There are none to import."""
 
     @classmethod
-    def get_attn_backend_cls(cls, *args: Any, **kwargs: Any) -> str:
+    def get_attn_backend_cls(
+        cls, selected_backend: Any, attn_selector_config: Any, *args: Any, **kwargs: Any
+    ) -> str:
+        if attn_selector_config.use_mla:  # only ever built: see `_check_config`
+            return "vllm_w4a8.cpu.latent." + (
+                "SparseBackend" if attn_selector_config.use_sparse else "Backend"
+            )
         return "vllm_w4a8.cpu.attention.TorchAttentionBackend"
 
     @classmethod
@@ -63,14 +67,10 @@ class TorchCpuPlatform(CpuPlatform):
                 "W4A8_CPU=1 came too late: this process has already found a GPU. "
                 "Set it before Python starts, or start with CUDA_VISIBLE_DEVICES=-1."
             )
-        if vllm_config.cache_config.cache_dtype != "auto":
-            raise unsupported(f"--kv-cache-dtype {vllm_config.cache_config.cache_dtype}")
-        if envs.VLLM_BATCH_INVARIANT:
-            raise unsupported("VLLM_BATCH_INVARIANT")
-        if (model := vllm_config.model_config) is not None:
-            _check_model(model)
-            if model.original_max_model_len is None:
-                model.original_max_model_len = -1  # vLLM shortens the context to fit the KV cache
+        if will_run.get():
+            _check_config(vllm_config)
+        if (model := vllm_config.model_config) is not None and model.original_max_model_len is None:
+            model.original_max_model_len = -1  # vLLM shortens the context to fit the KV cache
         _set_process_defaults(vllm_config)
 
         compilation = vllm_config.compilation_config
@@ -82,15 +82,21 @@ class TorchCpuPlatform(CpuPlatform):
             compilation.compile_sizes = compilation.compile_sizes or []
 
 
-def _check_model(model: "ModelConfig") -> None:
+def _check_config(config: "VllmConfig") -> None:
+    if config.cache_config.cache_dtype != "auto":
+        raise NotInCpuMode(f"--kv-cache-dtype {config.cache_config.cache_dtype}")
+    if envs.VLLM_BATCH_INVARIANT:
+        raise NotInCpuMode("VLLM_BATCH_INVARIANT")
+    if (model := config.model_config) is None:
+        return
     if model.use_mla:
-        raise unsupported("multi-head latent attention. Set VLLM_MLA_DISABLE=1 to run it as plain attention")
+        raise NotInCpuMode("multi-head latent attention. Set VLLM_MLA_DISABLE=1 to run it as plain attention")
     if model.is_attention_free or model.is_hybrid:
-        raise unsupported("Mamba or linear-attention layers")
+        raise NotInCpuMode("Mamba or linear-attention layers")
     if model.is_encoder_decoder:
-        raise unsupported("encoder-decoder models")
+        raise NotInCpuMode("encoder-decoder models")
     if model.uses_mrope:
-        raise unsupported("multimodal rotary embeddings (M-RoPE)")
+        raise NotInCpuMode("multimodal rotary embeddings (M-RoPE)")
 
 
 def _set_process_defaults(vllm_config: "VllmConfig") -> None:

@@ -7,7 +7,7 @@ import torch
 from vllm.utils.mem_constants import GiB_bytes
 from vllm.v1.worker.cpu_worker import CPUWorker
 
-from vllm_w4a8.cpu.torch_platform import unsupported
+from ..errors import NotInCpuMode
 
 DEFAULT_KV_CACHE_BYTES = GiB_bytes
 
@@ -21,7 +21,7 @@ class TorchCpuWorker(CPUWorker):
 
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         if (method := self.model_config.quantization) not in (None, "w4a8_moe"):
-            raise unsupported(
+            raise NotInCpuMode(
                 f"vLLM's {method!r} kernels. For a 4-bit checkpoint, pass --quantization w4a8_moe"
             )
         super().load_model(*args, **kwargs)

@@ -20,7 +20,7 @@ def quantize(
 ) -> dict[str, Any]:
     """Quantize `model`, a folder or hub name, into the new folder `out`, and return the report.
 
-    `calibration` is a file or a hub data set. A run that was interrupted goes on from its last whole layer.
+    `calibration` is a file, a folder or a hub data set. An interrupted run goes on from its last whole layer.
     """
     from .pipeline import run  # the command line imports this package without waiting for PyTorch
 

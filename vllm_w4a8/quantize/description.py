@@ -10,6 +10,7 @@ from torch import nn
 from .grids import Grid
 from .model import Model
 from .plan import Step
+from .static_inputs import scales_intermediates
 
 
 def quantization_config(
@@ -19,14 +20,19 @@ def quantization_config(
 
     Targets are patterns for the end of a name, because vLLM renames the start in multimodal models.
     """
-    stored, leaves = model.architecture.stored, "|".join(model.architecture.projections)
+    stored, leaves = model.architecture.stored, model.architecture.projections
     targets: dict[bool, set[str]] = {}
     ignore = ["lm_head"]
     for index, (skeleton, layer) in enumerate(zip(model.skeletons, steps, strict=True)):
         for step in layer:
-            tail = rf"\.\d+\.({leaves})" if step.routed else ""
-            patterns = {rf"re:.*layers\.\d+\.{re.escape(stored(name))}{tail}$" for name in step.names}
-            targets.setdefault(bool(static and step.norm), set()).update(patterns)
+            tails = {bool(static and step.norm): ""}
+            if step.routed:
+                apart = static and not scales_intermediates(static)
+                parts = {True: leaves[:2], False: leaves[2:]} if apart else {bool(static): leaves}
+                tails = {is_static: rf"\.\d+\.({'|'.join(part)})" for is_static, part in parts.items()}
+            for is_static, tail in tails.items():
+                patterns = {rf"re:.*layers\.\d+\.{re.escape(stored(name))}{tail}$" for name in step.names}
+                targets.setdefault(is_static, set()).update(patterns)
         chosen = {name for step in layer for name in step.names}
         linears = (name for name, module in skeleton.named_modules() if isinstance(module, nn.Linear))
         ignore += [model.prefix(index) + stored(name) for name in linears if name not in chosen]

@@ -12,14 +12,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..kernels.weights import ceil_div
+from ..kernels.utils import ceil_div
 from . import gptq
 from .grids import Grid
 from .model import Layer
 from .moments import Moments, peaks_of
 from .results import Result, tally
 from .routed import Batch, Tile, batches
-from .static_inputs import input_scales, smoothing
+from .static_inputs import input_scales, scales_intermediates
 
 _CPU_BYTES = 2**29  # for the experts that are solved at once; a GPU gives a quarter of its memory
 # Each of a token's experts fits the whole gap on its own, and takes this much of its fit, over top_k.
@@ -48,16 +48,14 @@ def quantize_experts(
     x, ids, gains = layer.advance_without(name)
     groups = batches(ids, gains, count, _batch_size(count, hidden, width, x.device))
     rounding = _Rounding(experts, groups, _importance(wanted), stored, leaves, grid, result)
-    if static == "int8":
-        for batch in groups:
-            _smooth(experts, batch, x)
     gap = wanted.to(torch.float32, copy=True).sub_(layer.hidden)
     intermediates = rounding.gate_up(x, gap)
     share = min(_MOST_CORRECTION, _CORRECTION / ids.shape[1])
     peaks = rounding.down(intermediates, gap, share, layer.hidden)
     if static:
         shared = input_scales(peaks_of(x).amax()[None], static).expand(count, 1)
-        for part, scales in enumerate((shared, shared, input_scales(peaks, static))):
+        down = [input_scales(peaks, static)] if scales_intermediates(static) else []
+        for part, scales in enumerate((shared, shared, *down)):
             result.add(rounding.names(range(count), part), "input_scale", scales)
 
 
@@ -161,18 +159,6 @@ def _add_outputs(total: Tensor, tiles: list[Tile], down: Tensor) -> None:
             total.index_add_(0, tokens, terms)
         else:
             total.index_put_((tokens,), terms, accumulate=True)
-
-
-def _smooth(experts: Any, batch: Batch, x: Tensor) -> None:
-    """Even out each expert's intermediate channels, between its up rows and its down columns."""
-    gate_up = experts.gate_up_proj[batch.experts].float()
-    width = gate_up.shape[1] // 2
-    peaks = gate_up.new_zeros(len(gate_up), width)
-    for tile in _intermediates(experts, batch.tiles(x), gate_up):
-        peaks[: len(tile.rows)] = peaks[: len(tile.rows)].maximum(peaks_of(tile.rows))
-    divisors = smoothing(peaks).to(x.dtype)
-    experts.gate_up_proj[batch.experts, width:] /= divisors[:, :, None]
-    experts.down_proj[batch.experts] *= divisors[:, None]
 
 
 def _batch_size(experts: int, hidden: int, width: int, device: torch.device) -> int:

@@ -11,7 +11,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from ..kernels.portable import columns as kernel
+from ..kernels.triton import gptq as kernel
 from .grids import Grid, Scales
 
 
@@ -39,7 +39,9 @@ def solve(weight: Tensor, hessian: Tensor, grid: Grid) -> Solution:
     errors = weight.mT.contiguous()[batch, order]  # a column holds its weights until it is rounded
     steps = torch.empty_like(errors)
     round_block = (
-        partial(round_columns, grid=grid) if weight.is_cpu else partial(kernel.round_columns, fp4=grid.fp4)
+        partial(round_columns, grid=grid)
+        if weight.is_cpu
+        else partial(kernel.round_columns, element=grid.element)
     )
     for first in range(0, weight.shape[-1], kernel.BLOCK):
         block = slice(first, first + kernel.BLOCK)

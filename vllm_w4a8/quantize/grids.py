@@ -10,7 +10,7 @@ from compressed_tensors.compressors.pack_quantized.helpers import pack_to_int32
 from compressed_tensors.quantization import QuantizationArgs, preset_name_to_scheme
 from torch import Tensor
 
-from ..kernels.reference import FP8, LARGEST
+from ..kernels.quant_types import FP4, FP8, INT4, Element
 
 # Weights searched at once: what a CPU's cache holds, and enough to hide a GPU's launches.
 _CPU_CHUNK, _GPU_CHUNK = 2**17, 2**26
@@ -29,7 +29,7 @@ class Scales:
 
 class Grid(Protocol):
     format: ClassVar[str]  # compressed-tensors' name for how it is stored
-    fp4: ClassVar[bool]  # tells the Triton kernel which `nearest` to compute
+    element: ClassVar[Element]  # tells the Triton kernel which `nearest` to compute
 
     @property
     def group_size(self) -> int: ...
@@ -58,7 +58,7 @@ class Int4:
     group_size: int
     dtype: torch.dtype  # of the stored scales
     format: ClassVar[str] = "pack-quantized"
-    fp4: ClassVar[bool] = False
+    element: ClassVar[Element] = INT4
 
     def nearest(self, x: Tensor) -> Tensor:
         return x.add_(0.5).floor_().clamp_(-8, 7)
@@ -97,7 +97,7 @@ class NvFp4:
 
     group_size: int = 16
     format: ClassVar[str] = "nvfp4-pack-quantized"
-    fp4: ClassVar[bool] = True
+    element: ClassVar[Element] = FP4
 
     def nearest(self, x: Tensor) -> Tensor:
         size = x.abs().clamp_(max=6)
@@ -107,10 +107,10 @@ class NvFp4:
     def search(self, weight: Tensor, importance: Tensor) -> Scales:
         groups = _grouped(weight, self.group_size)
         extremes = groups.abs().amax(-1)
-        divisors = (6 * LARGEST[FP8] / extremes.amax((1, 2)).clamp(min=1e-20))[:, None, None]
+        divisors = (6 * FP8.largest / extremes.amax((1, 2)).clamp(min=1e-20))[:, None, None]
 
         def stored(scales: Tensor) -> Tensor:
-            return (scales * divisors).clamp(2.0**-9, LARGEST[FP8]).to(FP8).float()
+            return (scales * divisors).clamp(2.0**-9, FP8.largest).to(FP8.dtype).float()
 
         candidates = (stored(extremes / reach) / divisors for reach in (6, 6.5, 5.5, 5, 4.4, 4))
         return Scales(stored(_best(groups, importance, candidates, self.nearest)), divisors.flatten())
@@ -121,7 +121,7 @@ class NvFp4:
     def store(self, steps: Tensor, scales: Scales) -> dict[str, Tensor]:
         return {
             "weight_packed": pack_fp4_to_uint8(steps.flatten(0, 1).bfloat16()).unflatten(0, steps.shape[:2]),
-            "weight_scale": scales.groups.to(FP8),
+            "weight_scale": scales.groups.to(FP8.dtype),
             "weight_global_scale": scales.divisors[:, None],
         }
 

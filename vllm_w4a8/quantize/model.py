@@ -9,43 +9,68 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCausalLM
 
-from .architectures import ARCHITECTURES
+from ..architectures import NAMINGS, Naming
+from ..checkpoints.scheme import is_wide_float
 from .source import Source
+from .structure import check_body, embedding_scale, experts_add_up, unfit
 
 _CPU_TOKENS, _GPU_TOKENS = 2**11, 2**14  # in one forward pass
 _MOST_SEQUENCES = 256  # in one, because linear attention keeps a large state for each
-_EMBEDDING = re.compile(r"(model\.(?:language_model\.)?|language_model\.model\.)embed_tokens\.weight")
+_CHECKED_TOKENS = 32
+_EMBEDDING = re.compile(r"(model\.(?:language_model\.)?|language_model\.model\.|)embed_tokens\.weight")
 
 Arguments = dict[str, Any]  # of a decoder layer, beside its input
 
 
 class Model:
     def __init__(self, source: Source, device: torch.device) -> None:
-        kind = (source.config.get("text_config") or source.config).get("model_type")
-        if kind not in ARCHITECTURES:
-            raise ValueError(f"the quantizer does not know {kind!r} models, only {', '.join(ARCHITECTURES)}")
-        self.source, self.device, self.architecture = source, device, ARCHITECTURES[kind]
+        self.kind = kind = str((source.config.get("text_config") or source.config).get("model_type"))
+        if kind not in CONFIG_MAPPING:
+            raise ValueError(f"the quantizer does not know {kind!r} models: transformers cannot build them")
+        self.source, self.device = source, device
+        self.config = AutoConfig.from_pretrained(source.folder, trust_remote_code=False).get_text_config()
+        if type(self.config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+            unfit(kind, "they are no decoders")
         match = next(filter(None, map(_EMBEDDING.fullmatch, source.files)), None)
-        self._root = match[1] if match else "model."
+        if not match:
+            unfit(kind, f"{source.folder} has no tensor embed_tokens.weight")
+        self._root = match[1]
         ((_, embedding),) = source.read([f"{self._root}embed_tokens.weight"])
         self.stored_dtype, self.vocabulary = embedding.dtype, len(embedding)
         # Most CPUs multiply 16-bit floats far more slowly.
         self._dtype = torch.float32 if device.type == "cpu" else self.stored_dtype
-        self.config = AutoConfig.from_pretrained(source.folder, trust_remote_code=False).get_text_config()
-        with torch.device("meta"):
-            self._body = AutoModelForCausalLM.from_config(
-                self.config, dtype=self._dtype, attn_implementation="sdpa"
-            ).model.eval()
+        try:
+            with torch.device("meta"):
+                model = AutoModelForCausalLM.from_config(
+                    self.config, dtype=self._dtype, attn_implementation="sdpa"
+                )
+        except ValueError as error:
+            unfit(kind, str(error).partition(". ")[0])
+        self._body = model.base_model.eval()
+        check_body(kind, self._body)
+        self._embedding_scale = embedding_scale(kind, self._body.embed_tokens)
         self.skeletons: list[nn.Module] = list(self._body.layers)  # on the meta device
         self._passes: list[torch.Size] = []
         self._body.layers = nn.ModuleList(_Recorder() for _ in self.skeletons)
-        self._body.norm = nn.Identity()
-        self._body.rotary_emb = type(self._body.rotary_emb)(self.config).to(device)
-        for index in range(len(self.skeletons)):  # a missing tensor should not come to light hours in
-            for name in self.skeletons[index].state_dict():
-                self.keys(index, name)
+        if hasattr(self._body, "rotary_emb"):
+            self._body.rotary_emb = type(self._body.rotary_emb)(self.config).to(device)
+        self._find_naming()
+
+    def _find_naming(self) -> None:
+        """The first under which every tensor is there. A missing one should not come to light hours in."""
+        faults = []
+        for naming in [NAMINGS[self.kind]] if self.kind in NAMINGS else [Naming(), *NAMINGS.values()]:
+            self.architecture = naming
+            try:
+                for index, skeleton in enumerate(self.skeletons):
+                    for name in skeleton.state_dict():
+                        self.keys(index, name)
+                return
+            except ValueError as error:
+                faults.append(error)
+        raise faults[0]
 
     def prefix(self, index: int) -> str:
         return f"{self._root}layers.{index}."
@@ -90,10 +115,26 @@ class Model:
             raise ValueError(f"the tokenizer gives token {largest}, and the model has {self.vocabulary}")
         ((_, embedding),) = self.source.read([f"{self._root}embed_tokens.weight"])
         self._passes = [ids.shape for ids in passes]
-        inputs = (embedding[ids].to(self.device, self._dtype) for ids in passes)
-        return torch.cat(
-            [self._body(inputs_embeds=x, use_cache=False).last_hidden_state.flatten(0, 1) for x in inputs]
-        )
+        inputs = (embedding[ids].to(self.device, self._dtype) * self._embedding_scale for ids in passes)
+        return torch.cat([self._record(x).flatten(0, 1) for x in inputs])
+
+    def _record(self, embeddings: Tensor) -> Tensor:
+        """Run the decoder with recorders for its layers. Returns what the first gets."""
+        seen: list[Tensor] = []
+        for recorder in self._body.layers:
+            recorder.seen, recorder.count = seen, len(self.skeletons)
+        try:
+            with suppress(_Reached):
+                self._body(inputs_embeds=embeddings, use_cache=False)
+        except (NotImplementedError, RuntimeError, TypeError, ValueError) as error:
+            if isinstance(error, torch.OutOfMemoryError):
+                raise
+            unfit(self.kind, f"their layers do not run one at a time ({error!r:.200})")
+        if len(seen) != len(self.skeletons) or any(
+            x is not seen[0] or x.shape != embeddings.shape for x in seen
+        ):
+            unfit(self.kind, "each layer does not simply get the output of the one before")
+        return seen[0]
 
     def load(self, index: int, hidden: Tensor) -> "Layer":
         module = copy.deepcopy(self.skeletons[index]).to_empty(device=self.device)
@@ -106,7 +147,7 @@ class Model:
             )
             places = dict(zip(keys, parts, strict=True))
             for key, tensor in self.source.read(keys):
-                if tensor.shape != places[key].shape or not tensor.is_floating_point():
+                if tensor.shape != places[key].shape or not is_wide_float(tensor.dtype):
                     raise ValueError(
                         f"{key} is {tensor.dtype} {list(tensor.shape)}, "
                         f"but the model's config gives floats {list(places[key].shape)}"
@@ -149,6 +190,15 @@ class Layer:
         for x, arguments in self._inputs(self.hidden if hidden is None else hidden):
             x.copy_(self.module(x, **arguments))
 
+    def adds_its_experts(self, name: str) -> bool:
+        """Whether `advance_without` holds for this layer, going by the first forward pass."""
+        tokens = self.hidden[: self._passes[0][0].numel()]
+        whole, without = (Layer(self.module, tokens.clone(), self._passes[:1]) for _ in range(2))
+        whole.advance()
+        calls = tuple(part[:_CHECKED_TOKENS] for part in without.advance_without(name))
+        outputs = (layer.hidden[:_CHECKED_TOKENS] for layer in (without, whole))
+        return experts_add_up(self.module.get_submodule(name), calls, *outputs)
+
     def advance_without(self, name: str) -> tuple[Tensor, Tensor, Tensor]:
         """Advance with the routed experts left out. Returns their inputs [T, K], ids and gains [T, top_k].
 
@@ -182,7 +232,12 @@ class _Recorder(nn.Module):
     def __init__(self) -> None:
         super().__init__()
         self.arguments: dict[torch.Size, Arguments] = {}
+        self.seen: list[Tensor] = []  # the inputs of all layers in this pass
+        self.count = 0  # of layers
 
     def forward(self, hidden: Tensor, **arguments: Any) -> Tensor:
         self.arguments[hidden.shape[:2]] = arguments
+        self.seen.append(hidden)
+        if len(self.seen) == self.count:  # what follows has no weights here
+            raise _Reached
         return hidden

@@ -4,8 +4,16 @@ from dataclasses import dataclass
 
 from torch import nn
 
-ATTENTION_NORM, MLP_NORM = "input_layernorm", "post_attention_layernorm"
-ATTENTION_READERS = ("q_proj", "k_proj", "v_proj", "q_a_proj", "kv_a_proj_with_mqa")  # of the first norm
+from ..architectures import ATTENTION_NORM, MLP_NORM
+
+ATTENTION_READERS = (
+    "q_proj",
+    "k_proj",
+    "v_proj",
+    "qkv_proj",
+    "q_a_proj",
+    "kv_a_proj_with_mqa",
+)  # of the first norm
 
 # Linears that read the same input, and the decoder layer's norm that makes it, if one does. MLA's kv_b_proj
 # is left out, because vLLM's attention reads its weight for itself.
@@ -14,7 +22,10 @@ _ATTENTION = (
     (("q_b_proj",), None),
     (("o_proj",), None),
 )
-_MLP = ((("gate_proj", "up_proj"), MLP_NORM), (("down_proj",), None))
+_MLP = (
+    (("gate_proj", "up_proj", "gate_up_proj", "fc1", "c_fc"), MLP_NORM),
+    (("down_proj", "fc2", "c_proj"), None),
+)
 
 
 @dataclass(frozen=True)

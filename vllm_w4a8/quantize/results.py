@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..checkpoints.smoothing import Factors
 from .gptq import Solution
 from .grids import Grid, Scales
 from .moments import Moments
@@ -17,6 +18,7 @@ ALL_ROWS = slice(None)
 class Result:
     tensors: dict[str, Tensor] = field(default_factory=dict)  # on the CPU, by their names in the checkpoint
     modules: list[dict[str, Any]] = field(default_factory=list)  # the report's rows
+    smoothing: Factors = field(default_factory=dict)
 
     def store(self, names: list[str], solution: Solution, grid: Grid, rows: slice = ALL_ROWS) -> None:
         """Add some rows of each matrix, as the module of that name."""

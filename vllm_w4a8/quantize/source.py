@@ -1,75 +1,143 @@
 """The checkpoint that is being quantized, read a tensor at a time."""
 
-import json
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from huggingface_hub import snapshot_download
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from ..checkpoints.checkpoint import BESIDE_ANY_WEIGHT, CACHE_SCALES, Checkpoint, packed_modules
+from ..checkpoints.config_files import declared_config
+from ..checkpoints.dequantize import dequantize
+from ..checkpoints.fp8_source import is_plain_fp8
+from ..checkpoints.headers import Header, Headers, read_headers, read_json
+from ..checkpoints.names import split_name
+from ..checkpoints.scheme import is_wide_float
+from ..checkpoints.smoothing import short_name
+from ..checkpoints.stacked_experts import is_float
+from ..kernels.quant_types import FP8
+from .companions import OTHER_COPIES
+
 INDEX = "model.safetensors.index.json"
-# The tokenizer, chat templates, processors, generation defaults, licence and the model's own code.
-_COMPANIONS = ("*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken", "*.py", "LICENSE*", "NOTICE*")
+# Left beside float weights, these would say that the weights are scaled, or take the place of ours.
+_OF_A_QUANTIZER = {"input_scale", "input_global_scale", "pre_quant_scale", "weight_shape", "weight_packed"}
+_OF_A_QUANTIZER |= {"weight_global_scale", "weight_zero_point", "qweight"}
 
 
 class Source:
     def __init__(self, model: str) -> None:
         self.folder = Path(model) if Path(model).is_dir() else _download(model)
-        self.config = _read_json(self.folder / "config.json")
-        if any(
-            part.get("quantization_config") for part in (self.config, self.config.get("text_config") or {})
-        ):
-            raise ValueError(f"{model} is quantized already. Give its BF16, FP16 or FP32 checkpoint.")
-        names = {"model.safetensors"}
-        if (self.folder / INDEX).exists():
-            names = set(_read_json(self.folder / INDEX).get("weight_map", {}).values())
-        self.shards = [self.folder / name for name in sorted(names)]
-        self.files: dict[str, Path] = {}
+        self.name = short_name(str(self.folder.resolve()))
+        if not (self.folder / "config.json").is_file():
+            raise FileNotFoundError(f"{model} has no config.json")
+        self.config, headers = read_json(self.folder / "config.json"), read_headers(str(self.folder))
+        self._fp8: Checkpoint | None = None  # then its modules are read as the floats that they stand for
+        if declared := declared_config(str(self.folder), None):
+            self._fp8, self.config = (
+                _fp8_checkpoint(model, declared, headers),
+                _without_quantization(self.config),
+            )
+        self.headers = _as_floats(self._fp8) if self._fp8 else headers
+        if packed := packed_modules(self.headers):
+            _refuse(model, f"{packed[0]} does not hold 16-bit or 32-bit floats")
+        for module, tensors in Checkpoint(None, self.headers).stored.items():
+            if not is_float(tensors) or tensors.keys() & _OF_A_QUANTIZER:
+                _refuse(
+                    model, f"{module} has {', '.join(f'{t.dtype} {leaf}' for leaf, t in tensors.items())}"
+                )
+        homes = read_json(self.folder / INDEX)["weight_map"] if (self.folder / INDEX).exists() else {}
+        self.shards = [self.folder / name for name in sorted(set(homes.values())) or ["model.safetensors"]]
+        self._homes: dict[str, Path] = {}
         for shard in self.shards:
-            if shard.parent != self.folder or not shard.is_file():
+            if not shard.is_file():
                 raise FileNotFoundError(f"{model} has no {shard.name}. Only safetensors weights are read.")
             with _opened(shard) as file:
-                self.files |= dict.fromkeys(file.keys(), shard)
+                for key in file.keys():  # noqa: SIM118  # not a dict
+                    if key not in self._homes or self.folder / homes.get(key, "") == shard:
+                        self._homes[key] = shard
+        self.files = {key: shard for key, shard in self._homes.items() if key in self.headers}
+        self.headers = {key: self.headers[key] for key in self.files}
+        self._stored_as: dict[str, dict[str, str]] = defaultdict(dict)  # module -> leaf -> key
+        for key in self._homes if self._fp8 else ():
+            module, leaf = split_name(key)
+            self._stored_as[module][leaf] = key
 
     def read(self, keys: Iterable[str]) -> Iterator[tuple[str, Tensor]]:
         """The tensors, shard by shard."""
+        for key, tensor in self._read(keys):
+            module, leaf = split_name(key)
+            if self._fp8 and leaf == "weight" and self._fp8.scheme_of(module):
+                others = self._stored_as[module].keys() - {leaf, *BESIDE_ANY_WEIGHT}
+                scales = self._read(self._stored_as[module][other] for other in others)
+                tensors = {leaf: tensor} | {split_name(name)[1]: scale for name, scale in scales}
+                tensor = dequantize(self._fp8, module, tensors, self.headers[key].dtype)
+            yield key, tensor
+
+    def _read(self, keys: Iterable[str]) -> Iterator[tuple[str, Tensor]]:
         wanted = defaultdict(list)
         for key in keys:
-            if key not in self.files:
+            if key not in self._homes:
                 raise ValueError(f"{self.folder} has no tensor {key}")
-            wanted[self.files[key]].append(key)
+            wanted[self._homes[key]].append(key)
         for shard, names in wanted.items():
             with _opened(shard) as file:
                 yield from ((name, file.get_tensor(name)) for name in names)
 
-    def companions(self) -> list[Path]:
-        """The files that the output needs unchanged, relative to the folder."""
-        paths = {path for pattern in _COMPANIONS for path in self.folder.glob(pattern)}
-        paths |= set(self.folder.glob("additional_chat_templates/*.jinja"))
-        kept = (
-            p for p in paths if p.is_file() and p.name != "config.json" and not p.name.endswith(".index.json")
-        )
-        return sorted(path.relative_to(self.folder) for path in kept)
+
+def _fp8_checkpoint(model: str, declared: dict[str, Any], headers: Headers) -> Checkpoint:
+    if not any(header.dtype == FP8.dtype for header in headers.values()):
+        _refuse(model, "its config says so")
+    checkpoint = Checkpoint(declared, headers)
+    schemes = {module: scheme for module in checkpoint.modules if (scheme := checkpoint.scheme_of(module))}
+    for module, scheme in schemes.items():
+        if not is_plain_fp8(scheme):
+            _refuse(model, f"{module} is {scheme.weight.name}")
+        checkpoint.shape_of(module)  # which insists on its scale
+    return checkpoint
+
+
+def _as_floats(checkpoint: Checkpoint) -> dict[str, Header]:
+    """Without the scales, those of a KV cache included. The weights get the type of the largest other one."""
+    floats = [header for header in checkpoint.headers.values() if is_wide_float(header.dtype)]
+    dtype, kept = max(floats, key=lambda header: math.prod(header.shape)).dtype, {}
+    for key, header in checkpoint.headers.items():
+        module, leaf = split_name(key)
+        if checkpoint.scheme_of(module) and leaf == "weight":
+            kept[key] = Header(dtype, header.shape)
+        elif leaf not in CACHE_SCALES and (leaf in BESIDE_ANY_WEIGHT or not checkpoint.scheme_of(module)):
+            kept[key] = header
+    return kept
+
+
+def _without_quantization(config: dict[str, Any]) -> dict[str, Any]:
+    plain = {
+        key: value
+        for key, value in config.items()
+        if key not in ("quantization_config", "compression_config")
+    }
+    return (
+        plain | {"text_config": _without_quantization(plain["text_config"])}
+        if plain.get("text_config")
+        else plain
+    )
+
+
+def _refuse(model: str, sign: str) -> NoReturn:
+    raise ValueError(f"{model} is quantized already: {sign}. Give its BF16, FP16, FP32 or FP8 checkpoint.")
 
 
 def _download(model: str) -> Path:
     if Path(model).is_absolute() or model.startswith(".") or Path(model).exists():
         raise FileNotFoundError(f"the model {model} is not a folder")
     try:
-        return Path(snapshot_download(model, allow_patterns=["model*.safetensors", *_COMPANIONS]))
+        return Path(snapshot_download(model, ignore_patterns=list(OTHER_COPIES)))
     except (OSError, ValueError) as error:
         raise ValueError(f"{model} is not a folder, and it did not load from the hub: {error}") from error
-
-
-def _read_json(path: Path) -> dict[str, Any]:
-    try:
-        return json.loads(path.read_bytes())
-    except ValueError as error:
-        raise ValueError(f"{path} is not JSON: {error}") from error
 
 
 @contextmanager

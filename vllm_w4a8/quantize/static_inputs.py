@@ -3,13 +3,19 @@
 import torch
 from torch import Tensor, nn
 
-from .plan import ATTENTION_NORM, ATTENTION_READERS
+from ..architectures import ATTENTION_NORM
+from .plan import ATTENTION_READERS
 
 # The step that the largest calibration value gets. FP8 has range to spare, so it leaves room for other text.
 _PEAK_STEP = {"fp8": 448 / 4, "int8": 127.0}
 _MOST_SMOOTHING = 5  # in powers of two
 
 _MLP_READERS = ("gate_proj", "up_proj", "gate_up_proj", "gate", "router", "shared_expert_gate")
+
+
+def scales_intermediates(kind: str | None) -> bool:
+    """Whether an expert's intermediate gets a static scale. Its range varies too much by token for INT8."""
+    return kind == "fp8"
 
 
 def input_scales(peaks: Tensor, kind: str) -> Tensor:
@@ -21,23 +27,26 @@ def input_scales(peaks: Tensor, kind: str) -> Tensor:
     return (peaks.maximum(typical) / _PEAK_STEP[kind])[:, None]
 
 
-def smoothing(peaks: Tensor) -> Tensor:
-    """Divisors [..., K] that take outsized channels halfway, in the logarithm, to the median channel.
+def _smoothing(peaks: Tensor) -> Tensor:
+    """Divisors [K] that take outsized channels halfway, in the logarithm, to the median channel.
 
     They are powers of two, so moving them between 16-bit weights rounds nothing.
     """
-    excess = peaks / peaks.median(-1, keepdim=True).values.clamp(min=1e-30)
+    excess = peaks / peaks.median().clamp(min=1e-30)
     return (excess.log2() / 2).round().clamp(0, _MOST_SMOOTHING).exp2()
 
 
-def smooth_norm(layer: nn.Module, norm: str, peaks: Tensor, offset: float, dtype: torch.dtype) -> list[str]:
-    """Divide a norm's output by `smoothing`, and make up for it in every reader, routers included.
+def smooth_norm(
+    layer: nn.Module, norm: str, peaks: Tensor, offset: float, dtype: torch.dtype
+) -> tuple[Tensor, list[str]]:
+    """Divide a norm's output by `_smoothing`, and make up for it in every reader, routers included.
 
-    The norm multiplies by `offset` plus its weight, stored as `dtype`. Returns the changed parameters' names.
+    The norm multiplies by `offset` plus its weight, stored as `dtype`. Returns the factors [K] that the
+    readers' columns got, and the changed parameters' names.
     """
     weight = layer.get_parameter(f"{norm}.weight")
     before = weight.float() + offset
-    smoothed = (before / smoothing(peaks) - offset).to(dtype)
+    smoothed = (before / _smoothing(peaks) - offset).to(dtype)
     after = smoothed.float() + offset
     weight.copy_(torch.where(after == 0, weight, smoothed))
     factors = torch.where(after == 0, 1, before / after)
@@ -47,4 +56,4 @@ def smooth_norm(layer: nn.Module, norm: str, peaks: Tensor, offset: float, dtype
         if name.removesuffix(".weight").rpartition(".")[2] in readers:
             parameter.mul_(factors)
             changed.append(name)
-    return changed
+    return factors, changed

@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from vllm_w4a8.checkpoints.unquantized import quantize_int4
+from vllm_w4a8.kernels.weights.rtn import quantize_int4
 
 MODEL, LAYER, CHANNELS = "ibm-granite/granite-3.1-1b-a400m-instruct", 12, 128
 TEXT = "In 1858 the first telegraph cable crossed the Atlantic. "

@@ -1,0 +1,10 @@
+// Programmatic dependent launch (PDL): a kernel starts while the one before is still running.
+//
+// Every kernel waits for the one before to finish, and only then lets the next one start. So before it waits, a kernel
+// may read what any but the last kernel wrote.
+
+INLINE void pdl_wait() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+INLINE void pdl_launch_dependents() { asm volatile("griddepcontrol.launch_dependents;"); }
+INLINE void pdl_wait_and_launch_dependents() {
+  asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
+}

@@ -1,0 +1,69 @@
+"""What the headers in `common/` are compiled for."""
+
+from typing import NamedTuple
+
+import torch
+
+from ..moe import Activation, Routing, TopK
+from ..moe.epilogue import FUNCTIONS
+from ..quant_types import FP4, FP8, Element, QuantType
+from ..utils import ceil_div
+from ..weights import WeightFormat
+
+
+class Numerics(NamedTuple):
+    """For dequantize.cuh, activation.cuh and rounding.cuh: one GEMM's types, and what follows its sums."""
+
+    weight: QuantType
+    scale_words: int
+    inputs: Element
+    model_dtype: torch.dtype
+    activation: Activation | None
+    biased: bool
+
+    @classmethod
+    def of(
+        cls, form: WeightFormat, model_dtype: torch.dtype, activation: Activation | None, biased: bool
+    ) -> "Numerics":
+        return cls(form.weight, form.scale_words, form.activation.element, model_dtype, activation, biased)
+
+    def macros(self) -> dict[str, float]:
+        if self.model_dtype not in (torch.bfloat16, torch.float16):
+            raise ValueError(f"the CUDA kernels write bfloat16 or float16, not {self.model_dtype}")
+        a = self.activation or Activation(gated=False)
+        return {
+            "FP4": self.weight.element == FP4,
+            "GROUP": self.weight.group.k or 0,
+            "FP8": self.inputs == FP8,
+            "BF16": self.model_dtype == torch.bfloat16,
+            "BIASED": self.biased,
+            "ACTIVATES": self.activation is not None,
+            "GATED": a.gated,
+            "FUNCTION": FUNCTIONS.index(a.function),
+            "ALPHA": float(a.alpha),
+            "BETA": float(a.beta),
+            "LIMIT": float(a.limit or 0),
+            "CLAMPS_RESULT": a.clamps_result,
+            "GATE_CAP": float(a.gate_cap),
+            "UP_CAP": float(a.up_cap or 0),
+        }
+
+
+class RouterKind(NamedTuple):
+    """For top_k.cuh."""
+
+    logit_dtype: torch.dtype
+    per_lane: int  # logits that each lane of a warp holds
+
+    @classmethod
+    def of(cls, routing: Routing) -> "RouterKind":
+        if isinstance(routing, TopK):
+            return cls(torch.float32, 1)
+        return cls(routing.logits.dtype, ceil_div(routing.logits.shape[1], 32))
+
+    def macros(self) -> dict[str, int]:
+        return {
+            "LOGIT_BYTES": self.logit_dtype.itemsize,
+            "LOGIT_BF16": self.logit_dtype == torch.bfloat16,
+            "PER_LANE": self.per_lane,
+        }

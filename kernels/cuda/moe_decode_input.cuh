@@ -1,0 +1,63 @@
+// How moe_decode.cu brings its CHOICES input rows into shared memory, rounded as triton/norm_quant.py rounds them.
+
+// The rows follow each other. The block's first `threads` threads share them out, warp by warp.
+struct InputRows {
+  const uint4* from;
+  u32 threads, row, first;
+
+  INLINE InputRows(const char* x, u32 threads)
+      : threads(threads), row(threadIdx.x / 32 % CHOICES), first(threadIdx.x / 32 / CHOICES * 32 + threadIdx.x % 32) {
+    from = reinterpret_cast<const uint4*>(x) + row * (K / 8);
+  }
+
+  // This thread's row was never written.
+  INLINE void skip() { first = 128 * STEPS; }
+
+  // Calls `use(index, bytes)` for this thread's pieces of 16 bytes. Those past the row's end are zero.
+  template <int PER_PIECE, class Use>
+  INLINE void for_each_piece(Use use) const {
+    constexpr u32 PIECES = K / PER_PIECE, PADDED = 128 * STEPS / PER_PIECE;
+    constexpr int AT_ONCE = CHOICES * PADDED <= 384 ? 1 : CHOICES * PADDED <= 1024 ? 2 : 4;
+    const u32 stride = threads / CHOICES;
+#pragma unroll 1
+    for (u32 start = first; start < PADDED; start += AT_ONCE * stride) {
+      uint4 pieces[AT_ONCE];
+#pragma unroll
+      for (int i = 0; i < AT_ONCE; ++i) pieces[i] = start + i * stride < PIECES ? from[start + i * stride] : uint4{};
+#pragma unroll
+      for (int i = 0; i < AT_ONCE; ++i)
+        if (start + i * stride < PADDED) use(start + i * stride, pieces[i]);
+    }
+  }
+
+  // As integers, magnitudes keep their order and NaN is the largest.
+  INLINE void measure() const {
+    u32 pair = 0;
+    for_each_piece<8>([&](u32, const uint4& v) {
+      constexpr u32 MAGNITUDES = 0x7fff7fff;
+      pair = __vmaxu2(__vmaxu2(pair, __vmaxu2(v.x & MAGNITUDES, v.y & MAGNITUDES)),
+                      __vmaxu2(v.z & MAGNITUDES, v.w & MAGNITUDES));
+    });
+    const u32 found = __reduce_max_sync(~0u, max(pair >> 16, pair & 0xffff));
+    asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; @p red.shared.max.u32 [%0], %1; bar.sync 1, %2; }"
+                 ::"r"(address(shared->largest + row)), "r"(found), "r"(threads) : "memory");
+  }
+
+  INLINE float dynamic_scale() const {
+    const float scale = widen<BF16>(shared->largest[row]) * float(1.0 / (FP8 ? 448 : 127));
+    return scale < 1e-30f ? 1e-30f : scale;
+  }
+
+  INLINE void quantize(char* to, float scale) const {
+    const float factor = 1.0f / scale;
+    for_each_piece<8>([&](u32 i, const uint4& v) {
+      reinterpret_cast<uint2*>(to + row * 128 * STEPS)[i] = {quantize_four(v.x, v.y, factor),
+                                                             quantize_four(v.z, v.w, factor)};
+    });
+  }
+
+  // One row that is already 8 bits wide.
+  INLINE void copy(char* to) const {
+    for_each_piece<16>([&](u32 i, const uint4& v) { reinterpret_cast<uint4*>(to)[i] = v; });
+  }
+};

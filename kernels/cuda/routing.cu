@@ -1,0 +1,117 @@
+// Top-k and the sort of (token, choice) slots by expert. `SortedTokens` describes what they write.
+//
+// routing.py defines FUSED_SLOTS and top_k.cuh's macros.
+
+#include "common/ptx.cuh"
+#include "common/pdl.cuh"
+#include "common/top_k.cuh"
+
+struct Params {
+  const char* logits;   // null: `ids` and `weights` are given
+  const bool* padding;  // rows that get no expert; may be null
+  int* ids;             // the low word of each, if they are 64 bits wide
+  float* weights;
+  const int* expert_map;  // may be null
+  const float* down_input_scales;  // may be null
+  int4* tiles;
+  int* positions;
+  int* sources;
+  float* row_weights;
+  int tokens, top_k, router_experts, logit_stride, renormalize, id_stride, map_size, experts, tile_m;
+  int down_scale_stride;
+  int after_top_k;
+};
+
+INLINE void softmax_top_k(const Params& p, int token, int* ids, float* weights) {
+  const int lane = threadIdx.x % 32;
+  const Choice choice = softmax_top_k(p, token);
+  if (lane < p.top_k) ids[token * p.top_k + lane] = choice.id, weights[token * p.top_k + lane] = choice.weight;
+}
+
+extern "C" __global__ void top_k(const __grid_constant__ Params p) {
+  pdl_wait_and_launch_dependents();
+  const int token = (blockIdx.x * blockDim.x + threadIdx.x) / 32;
+  if (token < p.tokens) softmax_top_k(p, token, p.ids, p.weights);
+}
+
+// The sum of `value` over the block's earlier threads.
+INLINE u32 sum_before(u32 value) {
+  __shared__ u32 warp_totals[32];
+  const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
+  u32 sum = value;
+#pragma unroll
+  for (int distance = 1; distance < 32; distance *= 2) {
+    const u32 other = __shfl_up_sync(~0u, sum, distance);
+    if (lane >= distance) sum += other;
+  }
+  if (lane == 31) warp_totals[warp] = sum;
+  __syncthreads();
+  return sum - value + __reduce_add_sync(~0u, lane < warp ? warp_totals[lane] : 0);
+}
+
+// Every thread block counts all the slots and places its own, one a thread, so none waits for another. There is
+// a thread for each expert. Given logits, a single block does the top-k first.
+extern "C" __global__ __launch_bounds__(1024) void sort(const __grid_constant__ Params p) {
+  __shared__ int counts[3][1024];  // in earlier blocks, this one and later ones
+  __shared__ u32 tiles_of_width[32];  // in units of 16 rows; the widest are listed first
+  __shared__ int chosen_ids[FUSED_SLOTS];
+  __shared__ float chosen_weights[FUSED_SLOTS];
+  const int thread = threadIdx.x, slots = p.tokens * p.top_k, slot = blockIdx.x * blockDim.x + thread;
+  counts[0][thread] = counts[1][thread] = counts[2][thread] = tiles_of_width[thread % 32] = 0;
+  // top_k has waited for all before it, so a kernel that reads only their results may start beside us both.
+  if (p.after_top_k) pdl_launch_dependents();
+  pdl_wait_and_launch_dependents();
+  if (p.logits)
+    for (int token = thread / 32; token < p.tokens; token += blockDim.x / 32)
+      softmax_top_k(p, token, chosen_ids, chosen_weights);
+  __syncthreads();
+
+  int expert = -1, rank = 0;
+  float weight = 0;
+  if (slot < slots) {
+    weight = p.logits ? chosen_weights[slot] : __ldcg(p.weights + slot);
+    expert = local_expert(p, p.logits ? chosen_ids[slot] : __ldcg(p.ids + slot * p.id_stride));
+  }
+#pragma unroll 1
+  for (int first = 0; gridDim.x > 1 && first < gridDim.x; first += 8) {
+    int ids[8];
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      const int other = (first + i) * blockDim.x + thread;
+      ids[i] = other < slots && other != slot ? __ldcg(p.ids + other * p.id_stride) : -1;
+    }
+#pragma unroll
+    for (int i = 0; i < 8; ++i)
+      if (const int e = local_expert(p, ids[i]); e >= 0) atomicAdd(&counts[first + i < blockIdx.x ? 0 : 2][e], 1);
+  }
+  if (expert >= 0) {
+    rank = atomicAdd(&counts[1][expert], 1);
+    if (p.down_input_scales) weight *= p.down_input_scales[expert * p.down_scale_stride];
+  }
+  __syncthreads();
+
+  const u32 rows = counts[0][thread] + counts[1][thread] + counts[2][thread];
+  const u32 tiles = (rows + p.tile_m - 1) / p.tile_m, units = (rows + 15) / 16;
+  const bool lists = blockIdx.x == 0 && tiles;
+  const u32 each = lists ? units / tiles : 0, wider = units - each * tiles, widest = each + (wider > 0);
+  u32 first_tile = lists ? atomicAdd(&tiles_of_width[widest], tiles) : 0;
+  const u32 first_row = sum_before(rows);
+  counts[0][thread] += first_row;
+  if (lists) {
+#pragma unroll 1
+    for (int width = p.tile_m / 16; width > widest; --width) first_tile += tiles_of_width[width];
+#pragma unroll 1
+    for (u32 i = 0; i < tiles; ++i) {
+      const u32 start = 16 * (i * each + min(i, wider));
+      p.tiles[1 + first_tile + i] =
+          make_int4(thread, first_row + start, min(16 * (each + (i < wider)), rows - start), 0);
+    }
+  }
+  if (slot == blockDim.x - 1) p.tiles->y = first_row + rows;
+  if (slot < 32) p.tiles->x = __reduce_add_sync(~0u, tiles_of_width[slot]);
+  __syncthreads();
+
+  const int position = expert < 0 ? -1 : counts[0][expert] + rank;
+  if (slot < slots) p.positions[slot] = position;
+  if (position >= 0) p.sources[position] = slot / p.top_k, p.row_weights[position] = weight;
+}

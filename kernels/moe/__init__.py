@@ -1,0 +1,7 @@
+"""A MoE call's descriptor and its parts. `pipeline` runs one on the GPU."""
+
+from .epilogue import Activation, Adapter, Epilogue
+from .problem import MoECall
+from .routing import RouterLogits, Routing, TopK
+
+__all__ = ["Activation", "Adapter", "Epilogue", "MoECall", "RouterLogits", "Routing", "TopK"]

@@ -1,0 +1,58 @@
+"""The op of a MoE layer, and what its caller must know beforehand."""
+
+from dataclasses import replace
+
+import torch
+
+from .. import backends, reference
+from ..moe import MoECall, pipeline, scratch
+from ..runtime import launch_cache
+from ..weights import WeightFormat
+from .checks import check_moe
+
+
+def moe_scratch_bytes(
+    tokens: int,
+    top_k: int,
+    gate_up: WeightFormat,
+    down: WeightFormat,
+    out_dtype: torch.dtype,
+    gathers: bool = False,
+) -> int:
+    """The scratch memory that `moe` needs for this many tokens, or for any fewer. See `InputMap.gathers`."""
+    if not backends.of(gate_up).launches_kernels:
+        return 0
+    return scratch.total_bytes(tokens * top_k, (gate_up, down), out_dtype, gathers)
+
+
+def fuses_top_k(gate_up: WeightFormat, router_experts: int, top_k: int) -> bool:
+    """Whether `moe` takes `RouterLogits` with a weight of this format."""
+    return backends.of(gate_up).fuses_top_k(gate_up, router_experts, top_k)
+
+
+def moe(call: MoECall) -> None:
+    """Write the experts' weighted sum into `call.out`; see `reference.moe`."""
+    if not backends.of(call.gate_up.format).launches_kernels:
+        reference.moe(_checked(call))
+    elif (
+        call.epilogue is not None and call.epilogue.adapter is not None
+    ):  # not worth describing: never replayed
+        _launch(call)
+    else:
+        launch_cache.run_described(_launch, call)
+
+
+def _launch(call: MoECall) -> None:
+    call = _checked(call)
+    if call.x.shape[0]:
+        pipeline.run(call)
+
+
+def _checked(call: MoECall) -> MoECall:
+    """The call as the kernels read it. Copies are made now, so that none comes between two PDL launches."""
+    check_moe(call)
+    routing = call.routing.contiguous()
+    expert_map = None if call.expert_map is None else call.expert_map.int().contiguous()
+    if routing is call.routing and expert_map is call.expert_map:
+        return call
+    return replace(call, routing=routing, expert_map=expert_map)

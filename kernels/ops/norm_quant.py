@@ -1,0 +1,270 @@
+"""The ops that turn rows of floats into 8 bits."""
+
+import torch
+from torch import Tensor
+
+from .. import reference as references
+from ..runtime import launch_cache
+from ..triton import moe_gather, norm_quant, norm_router
+from ..weights import InputMap
+from .checks import check_map, check_norm, check_scale, check_vectors
+from .library import register
+
+_loaded: set[tuple[object, ...]] = set()
+
+
+def quantize(
+    x: Tensor,
+    dtype: torch.dtype,
+    static_scale: Tensor | None = None,
+    *,
+    reference: bool = False,
+    input_map: InputMap | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Quantize x [..., K] to INT8 or FP8, row by row unless there is a static scale. Returns (q, scale)."""
+    pre_quant_scale = None if input_map is None else input_map.pre_quant_scale
+    if input_map is not None and input_map.perm is not None:
+        q, scale = torch.ops.w4a8.gather_rows(
+            x, input_map.perm, pre_quant_scale, dtype, static_scale, reference
+        )
+    else:
+        q, scale, _, _ = torch.ops.w4a8.quantize_rows(
+            x, None, None, 0.0, False, dtype, static_scale, False, reference, pre_quant_scale
+        )
+    return q, scale if static_scale is None else static_scale
+
+
+def rms_norm_quant(
+    x: Tensor,
+    residual: Tensor | None,
+    weight: Tensor,
+    eps: float,
+    zero_centered: bool,
+    dtype: torch.dtype,
+    static_scale: Tensor | None = None,
+    *,
+    keep_normed: bool = True,
+    reference: bool = False,
+    pre_quant_scale: Tensor | None = None,
+) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
+    """Residual add, RMSNorm and `quantize` in one pass. Returns (q, scale, normed values, new residual).
+
+    A `zero_centered` weight is Gemma's, which scales by 1 + weight. The `pre_quant_scale` reaches q but not
+    the normed values.
+    """
+    q, scale, normed, total = torch.ops.w4a8.quantize_rows(
+        x, residual, weight, eps, zero_centered, dtype, static_scale, keep_normed, reference, pre_quant_scale
+    )
+    scale = scale if static_scale is None else static_scale
+    return q, scale, normed if keep_normed else None, None if residual is None else total
+
+
+def rms_norm_route(
+    x: Tensor,
+    residual: Tensor | None,
+    weight: Tensor,
+    eps: float,
+    zero_centered: bool,
+    dtype: torch.dtype,
+    router: Tensor,
+    static_scale: Tensor | None = None,
+    *,
+    reference: bool = False,
+    pre_quant_scale: Tensor | None = None,
+) -> tuple[Tensor, Tensor, Tensor, Tensor | None, Tensor]:
+    """What `rms_norm_quant` returns, and the logits of a router [E, H] that has the type of x."""
+    q, scale, normed, total, logits = torch.ops.w4a8.route_rows(
+        x, residual, weight, eps, zero_centered, dtype, static_scale, router, reference, pre_quant_scale
+    )
+    scale = scale if static_scale is None else static_scale
+    return q, scale, normed, None if residual is None else total, logits
+
+
+def _check_rows(
+    x: Tensor,
+    residual: Tensor | None,
+    weight: Tensor | None,
+    static: Tensor | None,
+    pre_quant_scale: Tensor | None,
+) -> None:
+    check_norm(x, residual, weight)
+    if static is not None:
+        check_scale(static, 1, "static")
+    check_vectors(pre_quant_scale, torch.float32, (1,), x.shape[-1], "pre-quant scale")
+
+
+def _quantize_rows_outputs(
+    x: Tensor,
+    residual: Tensor | None,
+    weight: Tensor | None,
+    eps: float,
+    zero_centered: bool,
+    dtype: torch.dtype,
+    static_scale: Tensor | None,
+    keep_normed: bool,
+    reference: bool,
+    pre_quant_scale: Tensor | None,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """An op cannot return None, so an output that is not wanted is empty."""
+    return (
+        x.new_empty(x.shape, dtype=dtype),
+        x.new_empty((*x.shape[:-1], 1) if static_scale is None else 0, dtype=torch.float32),
+        x.new_empty(x.shape if keep_normed else 0),
+        x.new_empty(0 if residual is None else x.shape),
+    )
+
+
+def _quantize_rows(
+    x: Tensor,
+    residual: Tensor | None,
+    weight: Tensor | None,
+    eps: float,
+    zero_centered: bool,
+    dtype: torch.dtype,
+    static_scale: Tensor | None,
+    keep_normed: bool,
+    reference: bool,
+    pre_quant_scale: Tensor | None,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    outputs = _quantize_rows_outputs(
+        x, residual, weight, eps, zero_centered, dtype, static_scale, keep_normed, reference, pre_quant_scale
+    )
+
+    def work() -> None:
+        _check_rows(x, residual, weight, static_scale, pre_quant_scale)
+        q, (scales, kept, total) = outputs[0], (output if output.numel() else None for output in outputs[1:])
+        norm_quant.quantize_rows(
+            x,
+            q=q,
+            scales=scales,
+            static_scale=static_scale,
+            pre_quant_scale=pre_quant_scale,
+            residual=residual,
+            total=total,
+            weight=weight,
+            eps=eps,
+            zero_centered=zero_centered,
+            normed=kept,
+        )
+
+    if not reference:
+        facts = "rows", eps, zero_centered, dtype, keep_normed
+        launch_cache.run(work, facts, (x, residual, weight, static_scale, pre_quant_scale), outputs)
+        return outputs
+    _check_rows(x, residual, weight, static_scale, pre_quant_scale)
+    normed, total = (
+        (x, None) if weight is None else references.rms_norm(x, residual, weight, eps, zero_centered)
+    )
+    quantized = references.quantize(
+        references.mapped(normed, InputMap(None, pre_quant_scale)), dtype, static_scale
+    )
+    for output, value in zip(outputs, (*quantized, normed, total), strict=True):
+        if output.numel() and value is not None:
+            output.copy_(value)
+    return outputs
+
+
+register("quantize_rows", _quantize_rows, _quantize_rows_outputs)
+
+
+def _route_rows_outputs(
+    x: Tensor,
+    residual: Tensor | None,
+    weight: Tensor,
+    eps: float,
+    zero_centered: bool,
+    dtype: torch.dtype,
+    static_scale: Tensor | None,
+    router: Tensor,
+    reference: bool,
+    pre_quant_scale: Tensor | None,
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+    norm = x, residual, weight, eps, zero_centered, dtype, static_scale, True, reference, pre_quant_scale
+    return *_quantize_rows_outputs(*norm), x.new_empty((*x.shape[:-1], router.shape[0]))
+
+
+def _route_rows(
+    x: Tensor,
+    residual: Tensor | None,
+    weight: Tensor,
+    eps: float,
+    zero_centered: bool,
+    dtype: torch.dtype,
+    static_scale: Tensor | None,
+    router: Tensor,
+    reference: bool,
+    pre_quant_scale: Tensor | None,
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+    """A few tokens take one launch. More take the norm's kernel and PyTorch's GEMM."""
+    check_vectors(router, x.dtype, (router.shape[0],), x.shape[-1], "router")
+    norm, given = (
+        (x, residual, weight, eps, zero_centered),
+        (x, residual, weight, static_scale, pre_quant_scale, router),
+    )
+    launches = not reference and x.numel() > 0
+    few = launches and x.numel() <= norm_router.max_tokens(router) * x.shape[-1]
+    kind = x.device, x.dtype, router.shape, zero_centered, dtype, *(tensor is None for tensor in given)
+    first = launches and kind not in _loaded  # it takes both ways, so that neither compiles later
+    if few and not first:
+        outputs = _route_rows_outputs(*norm, dtype, static_scale, router, reference, pre_quant_scale)
+    else:
+        apart = _quantize_rows(*norm, dtype, static_scale, True, reference, pre_quant_scale)
+        gemm = references.router_logits if reference else torch.nn.functional.linear
+        outputs = *apart, gemm(apart[2], router)
+
+    def work() -> None:
+        _check_rows(x, residual, weight, static_scale, pre_quant_scale)
+        norm_router.norm_and_route(
+            x,
+            outputs,
+            residual=residual,
+            weight=weight,
+            eps=eps,
+            zero_centered=zero_centered,
+            static_scale=static_scale,
+            pre_quant_scale=pre_quant_scale,
+            router=router,
+            load_only=not few,
+        )
+
+    if few or first:
+        launch_cache.run(work, ("route", eps, zero_centered, dtype), given, outputs)
+        _loaded.add(kind)
+    return outputs
+
+
+register("route_rows", _route_rows, _route_rows_outputs)
+
+
+def _gather_rows_outputs(
+    x: Tensor,
+    perm: Tensor,
+    pre_quant_scale: Tensor | None,
+    dtype: torch.dtype,
+    static_scale: Tensor | None,
+    reference: bool,
+) -> tuple[Tensor, Tensor]:
+    rows = x.shape[:-1]
+    return x.new_empty((*rows, perm.shape[-1]), dtype=dtype), x.new_empty((*rows, 1), dtype=torch.float32)
+
+
+def _gather_rows(
+    x: Tensor,
+    perm: Tensor,
+    pre_quant_scale: Tensor | None,
+    dtype: torch.dtype,
+    static_scale: Tensor | None,
+    reference: bool,
+) -> tuple[Tensor, Tensor]:
+    input_map = InputMap(perm, pre_quant_scale)
+    check_map(input_map, 1, perm.shape[-1], x, static_scale)
+    q, scale = _gather_rows_outputs(x, perm, pre_quant_scale, dtype, static_scale, reference)
+    if reference:
+        values, scales = references.quantize(references.mapped(x, input_map), dtype, static_scale)
+        return q.copy_(values), scale.copy_(scales)
+    if x.numel():
+        moe_gather.gather(x, input_map, static_scale=static_scale, q=q, scales=scale)
+    return q, scale
+
+
+register("gather_rows", _gather_rows, _gather_rows_outputs)

@@ -1,0 +1,80 @@
+"""Tiles and heuristics of the Hopper back end. The constants are an H100's."""
+
+import functools
+
+import torch
+
+from ..gemm.problem import Gemm
+from ..runtime.device import bytes_per_microsecond, multiprocessors
+from ..weights import BLOCK_K, LayerFormats, WeightFormat
+from .costs import GemmCosts, visited_experts
+from .tiles import HopperTile
+
+TILES = (
+    HopperTile(m=16, warp_groups=1, frags_n=1, gather_warps=1, ctas_per_sm=4),
+    HopperTile(m=16, warp_groups=1, frags_n=1, gather_warps=1, ctas_per_sm=4, split_k=2),
+    HopperTile(m=16, warp_groups=1, frags_n=1, gather_warps=1, ctas_per_sm=1),
+    HopperTile(m=16, warp_groups=1, frags_n=1, gather_warps=1, ctas_per_sm=1, split_k=2),
+    HopperTile(m=16, warp_groups=1, frags_n=2, gather_warps=1, ctas_per_sm=2),
+    HopperTile(m=16, warp_groups=1, frags_n=2, gather_warps=1, ctas_per_sm=3),
+    HopperTile(m=16, warp_groups=1, frags_n=2, gather_warps=1, ctas_per_sm=2, split_k=4),
+    HopperTile(m=16, warp_groups=2, frags_n=2, gather_warps=3, ctas_per_sm=1),
+    HopperTile(m=32, warp_groups=1, frags_n=2, gather_warps=1, ctas_per_sm=2),
+    HopperTile(m=64, warp_groups=1, frags_n=1, gather_warps=3, ctas_per_sm=2),
+    HopperTile(m=64, warp_groups=1, frags_n=1, gather_warps=3, ctas_per_sm=2, split_k=2),
+    HopperTile(m=64, warp_groups=1, frags_n=1, gather_warps=3, ctas_per_sm=1),
+    HopperTile(m=64, warp_groups=1, frags_n=1, gather_warps=3, ctas_per_sm=1, split_k=2),
+    HopperTile(m=64, warp_groups=2, frags_n=2, gather_warps=3, ctas_per_sm=1),
+    HopperTile(m=128, warp_groups=1, frags_n=1, gather_warps=3, ctas_per_sm=2),
+    HopperTile(m=128, warp_groups=1, frags_n=1, gather_warps=3, ctas_per_sm=1),
+    HopperTile(m=128, warp_groups=2, frags_n=1, gather_warps=3, ctas_per_sm=1),
+    HopperTile(m=128, warp_groups=2, frags_n=2, gather_warps=3, ctas_per_sm=1),
+    HopperTile(m=160, warp_groups=2, frags_n=2, gather_warps=3, ctas_per_sm=1),
+)
+
+COSTS = GemmCosts(
+    dequantize_rate=600,
+    mma_rate=50_000,
+    fetch_rate=90_000,
+    epilogue=0.25,
+    split_k=0.6,
+    split_k_step=0.05,
+    latency=0.2,
+    latency_step=0.07,
+    crowding=1.3,
+)
+
+
+def wanted_tile_m(mean_rows: float) -> float:
+    """A tile narrows to its rows for free, so it leaves room for a popular expert."""
+    return 3.2 * mean_rows
+
+
+@functools.lru_cache(maxsize=2**14)
+def decode_is_faster(tokens: int, top_k: int, routed: int, layer: LayerFormats, device: torch.device) -> bool:
+    """The decode kernels save launches, but give every (token, choice) slot the same share of the chip."""
+    if tokens > 16:
+        return False
+    processors, fp8 = multiprocessors(device), layer[0].activation.element.floating
+    visited = visited_experts(tokens, top_k, routed) * layer[0].experts / routed
+    warp_tiles = sum(form.n / 16 * (form.padded_k / BLOCK_K + 0.6) for form in layer)
+    fetching = sum(form.packed_bytes / form.experts for form in layer) / bytes_per_microsecond(device) / 0.875
+    tiled = visited * max(fetching, warp_tiles / 40 / processors) + (9.5 if fp8 else 7)
+    return tokens * top_k * warp_tiles / (18.8 if fp8 else 29.4) / processors < tiled
+
+
+def down_pass_n(slots: int, down: WeightFormat) -> int:
+    """Few enough channels that their terms stay in L2 between the down GEMM and the sum.
+
+    Each pass reads the whole intermediate again, which pays only if that stays in L2 as well.
+    """
+    return down.n if slots * down.k > 2**24 else max(2**24 // slots // 512, 1) * 512
+
+
+def prefetch_blocks(gemm: Gemm) -> int:
+    """How many blocks of each expert memory can deliver while the tokens are being routed."""
+    experts, tokens = gemm.weight.format.experts, gemm.x.shape[0]
+    if gemm.sources is None or 5 * gemm.out.shape[0] < experts:
+        return 0
+    megabytes = 6 if tokens <= 32 else 9 if tokens <= 512 else 14
+    return min(megabytes * 2**20, gemm.weight.values.numel()) // experts // 4096

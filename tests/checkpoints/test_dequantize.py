@@ -1,0 +1,130 @@
+"""The schemes that otherwise stay with vLLM, as the floats that they stand for."""
+
+import pytest
+import torch
+from compressed_tensors.compressors import BaseCompressor
+from compressed_tensors.quantization import QuantizationArgs, QuantizationScheme, preset_name_to_scheme
+from compressed_tensors.quantization.lifecycle.forward import fake_quantize
+
+from tests.support import formats
+from tests.support.formats import GPTQ
+from vllm_w4a8.checkpoints.checkpoint import Checkpoint
+from vllm_w4a8.checkpoints.dequantize import dequantize
+from vllm_w4a8.checkpoints.headers import Header
+
+MODULE = "model.layers.0.mlp.gate"
+WEIGHT = torch.randn(96, 256, generator=formats.seeded("weight"))
+FP8 = torch.float8_e4m3fn
+
+
+def widened(config, tensors, module=MODULE):
+    headers = {f"{module}.{leaf}": Header(t.dtype, tuple(t.shape)) for leaf, t in tensors.items()}
+    return dequantize(Checkpoint(config, headers), module, tensors, torch.float32)
+
+
+def scales_of(*shape):
+    return torch.rand(shape, generator=formats.seeded("scales")) / 50 + 0.02
+
+
+@pytest.mark.parametrize("bits", [2, 3, 8])
+@pytest.mark.parametrize(
+    ("fields", "write", "rounding"),
+    [
+        ({}, formats.gptq, {}),
+        ({}, formats.gptq_v2, {}),
+        (dict(sym=False, desc_act=True), formats.gptq, dict(symmetric=False, order=str)),
+        (dict(sym=False, format="gptq_v2", group_size=-1), formats.gptq_v2, dict(symmetric=False, size=256)),
+        (dict(sym=False, meta=dict(quantizer=["gptqmodel:7.7"])), formats.gptqmodel, dict(symmetric=False)),
+        (dict(quant_method="auto-round"), formats.gptq, dict(signed=True)),
+    ],
+    ids=["symmetric", "mislabelled", "act-order", "per-channel", "gptqmodel", "auto-round"],
+)
+def test_gptq_at_any_width(bits, fields, write, rounding):
+    rounded = formats.round_weight(MODULE, WEIGHT, bits=bits, **rounding)
+    assert torch.equal(widened(GPTQ | fields | dict(bits=bits), write(rounded)), rounded.floats())
+
+
+def compressed(form, scheme, **tensors):
+    """By the library's own compressor."""
+    stored = BaseCompressor.get_value_from_registry(form).compress(dict(weight=WEIGHT, **tensors), scheme)
+    groups = dict(group_0=scheme.model_dump(mode="json"))
+    return dict(quant_method="compressed-tensors", format=form, config_groups=groups), stored
+
+
+@pytest.mark.parametrize(
+    ("form", "arguments", "grid"),
+    [
+        ("pack-quantized", dict(group_size=128), (96, 2)),
+        ("pack-quantized", dict(group_size=32, symmetric=False), (96, 8)),
+        ("pack-quantized", dict(num_bits=3, strategy="channel", symmetric=False), (96, 1)),
+        ("int-quantized", dict(strategy="channel", symmetric=False), (96, 1)),
+        ("int-quantized", dict(strategy="tensor"), (1,)),
+        ("float-quantized", dict(type="float", strategy="tensor"), (1,)),
+        ("float-quantized", dict(type="float", strategy="channel"), (96, 1)),
+        ("float-quantized", dict(type="float", strategy="block", block_structure=[64, 128]), (2, 2)),
+    ],
+)
+def test_compressed_tensors_integers_and_fp8(form, arguments, grid):
+    weights, scales = QuantizationArgs(**arguments), scales_of(*grid)
+    zeros = torch.randint(-2, 3, grid, generator=formats.seeded("zeros")).char() * (not weights.symmetric)
+    scheme = QuantizationScheme(targets=["Linear"], weights=weights)
+    config, stored = compressed(form, scheme, weight_scale=scales, weight_zero_point=zeros)
+    torch.testing.assert_close(widened(config, stored), fake_quantize(WEIGHT, scales, zeros, weights))
+
+
+def test_fp4():
+    scheme, factor = preset_name_to_scheme("NVFP4A16", ["Linear"]), torch.tensor([64.0])
+    scales = (scales_of(96, 16) * 1000).to(FP8).float()
+    config, stored = compressed(
+        "nvfp4-pack-quantized", scheme, weight_scale=scales, weight_global_scale=factor
+    )
+    expected = fake_quantize(WEIGHT, scales, None, scheme.weights, global_scale=factor)
+    torch.testing.assert_close(widened(config, stored), expected)
+    modelopt = dict(weight=stored["weight_packed"], weight_scale=scales.to(FP8), weight_scale_2=1 / factor[0])
+    torch.testing.assert_close(widened(dict(quant_algo="W4A16_NVFP4"), modelopt), expected)
+
+    scheme, scales = preset_name_to_scheme("MXFP4A16", ["Linear"]), 2 ** (scales_of(96, 8) * -50).round()
+    config, stored = compressed("mxfp4-pack-quantized", scheme, weight_scale=scales)
+    torch.testing.assert_close(widened(config, stored), fake_quantize(WEIGHT, scales, None, scheme.weights))
+
+
+@pytest.mark.parametrize(
+    ("config", "leaf", "grid"),
+    [
+        (dict(quant_method="fp8"), "weight_scale", ()),
+        (dict(quant_method="fp8"), "qscale_weight", (1,)),
+        (dict(quant_method="fp8"), "weight_scale", (96,)),
+        (dict(quant_method="fp8", weight_block_size=[48, 128]), "weight_scale_inv", (2, 2)),
+        (dict(quant_algo="FP8"), "weight_scale", ()),
+    ],
+)
+def test_fp8(config, leaf, grid):
+    values, scales = WEIGHT.to(FP8), scales_of(*grid)
+    blocks = scales.reshape(len(scales) if grid else 1, -1)
+    expected = values.float() * torch.kron(blocks, torch.ones(96 // len(blocks), 256 // blocks.shape[1]))
+    tensors = {"weight": values, leaf: scales, "input_scale": torch.ones(1)}
+    assert torch.equal(widened(config, tensors), expected)
+
+
+def test_experts_that_share_their_tensors():
+    values, scales = WEIGHT.view(2, 48, 256).to(FP8), scales_of(2)
+    tensors = dict(weight=values, weight_scale=scales)
+    weight = widened(dict(quant_method="fp8"), tensors, "model.layers.0.mlp.experts.down_proj")
+    assert torch.equal(weight, values.float() * scales[:, None, None])
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        (dict(weight_scale=scales_of(96, 2)), r"expected floats \[96, 1\] for weight_scale.* Download"),
+        (dict(weight_scale=torch.tensor(torch.inf)), "NaN or infinity. Download"),
+        (dict(weight=WEIGHT.to(torch.int8)), "expected torch.float8_e4m3fn"),
+        (
+            dict(pre_quant_scale=torch.ones(256)),
+            "pre_quant_scale is no part of the declared format(?!.*Down)",
+        ),
+    ],
+)
+def test_tensors_that_do_not_fit_the_scheme_are_named(changes, message):
+    with pytest.raises(ValueError, match=f"cannot load {MODULE}: .*{message}"):
+        widened(dict(quant_method="fp8"), dict(weight=WEIGHT.to(FP8), weight_scale=scales_of()) | changes)

@@ -1,0 +1,94 @@
+"""The floats that a quantized module stands for, where vLLM or our kernels cannot take it as it is."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from ..errors import cannot_load
+from ..kernels.weights import SYMMETRIC_ZERO, fp4_steps, unpack_nibbles
+from .checkpoint import Checkpoint
+from .formats.scaled import SCALES
+from .scheme import Delegated, Role, Scheme, Unpacked, check_finite
+
+_ROWS_AT_ONCE = 4096
+
+
+def can_dequantize(scheme: Scheme | Delegated) -> bool:
+    return isinstance(scheme, Scheme) or scheme.unpack is not None
+
+
+def dequantize(
+    checkpoint: Checkpoint, module: str, tensors: Mapping[str, Tensor], dtype: torch.dtype
+) -> Tensor:
+    """The weight from all of a module's tensors, but for those that any weight may have beside it.
+
+    It is [N, K], or [E, N, K] for experts that share their tensors.
+    """
+    scheme, (*experts, n, k) = checkpoint.scheme_of(module), checkpoint.shape_of(module)
+    if isinstance(scheme, Scheme):
+        return _four_bits(scheme, module, tensors, (n, k), dtype)
+    assert scheme and scheme.unpack
+    try:
+        parts = [_of_expert(tensors, e, experts[0]) for e in range(experts[0])] if experts else [tensors]
+        weights = [_multiplied(scheme.unpack(part, (n, k)), dtype) for part in parts]
+        check_finite(weight := torch.stack(weights) if experts else weights[0])
+    except ValueError as error:
+        cannot_load(module, error)
+    return weight
+
+
+def check_dequantizes(checkpoint: Checkpoint, module: str) -> None:
+    """All that the headers of an FP8 module show."""
+    scheme, (*experts, n, k) = checkpoint.scheme_of(module), checkpoint.shape_of(module)
+    assert isinstance(scheme, Delegated) and scheme.unpack
+    tensors = {
+        leaf: torch.empty(shape, dtype=dtype, device="meta")
+        for leaf, (dtype, shape) in checkpoint.modules[module].items()
+        if leaf in ("weight", *SCALES)
+    }
+    try:
+        scheme.unpack(_of_expert(tensors, 0, experts[0]) if experts else tensors, (n, k))
+    except ValueError as error:
+        cannot_load(module, error)
+
+
+def _of_expert(tensors: Mapping[str, Tensor], expert: int, count: int) -> dict[str, Tensor]:
+    """A vector that is not of scales is the same for all, as a shape or an order of columns is."""
+    own = {
+        leaf
+        for leaf, t in tensors.items()
+        if t.shape[:1] == (count,) and (t.ndim > 1 or t.is_floating_point())
+    }
+    return {leaf: tensor[expert] if leaf in own else tensor for leaf, tensor in tensors.items()}
+
+
+def _four_bits(
+    scheme: Scheme, module: str, tensors: Mapping[str, Tensor], shape: tuple[int, int], dtype: torch.dtype
+) -> Tensor:
+    matrix, found = scheme.matrix(*shape), {}
+    for spec in scheme.tensors:
+        try:
+            decoded = spec.read(tensors[spec.name], matrix) if spec.name in tensors else None
+        except ValueError as error:
+            cannot_load(f"{module}.{spec.name}", error)
+        if spec.kept and decoded is not None:
+            found[spec.role] = decoded
+    codes, scales = unpack_nibbles(found[Role.CODES], matrix.columns), found[Role.SCALES]
+    groups = found.get(Role.GROUPS, torch.arange(matrix.columns) // matrix.group_size)
+    if scheme.weight.element.floating:
+        overall = found[Role.GLOBAL_SCALE][:, None] if Role.GLOBAL_SCALE in found else 1
+        scales = scales.view(scheme.weight.scale_dtype).float() * overall / 2
+        return _multiplied(Unpacked(fp4_steps(codes).char(), scales, None, groups), dtype)
+    zeros = found.get(Role.ZEROS, codes.new_tensor(SYMMETRIC_ZERO).expand(scales.shape))
+    return _multiplied(Unpacked(codes, scales, zeros, groups), dtype, found.get(Role.FACTORS, 1))
+
+
+def _multiplied(unpacked: Unpacked, dtype: torch.dtype, factors: Tensor | int = 1) -> Tensor:
+    values, scales, zeros, groups, block_rows = unpacked
+    weight, groups = values.new_empty(values.shape, dtype=dtype), groups.to(values.device)
+    for rows in torch.arange(len(values), device=values.device).split(_ROWS_AT_ONCE):
+        blocks, place = rows // block_rows, slice(int(rows[0]), int(rows[-1]) + 1)
+        steps = values[place].float() - (0 if zeros is None else zeros[blocks][:, groups])
+        weight[place] = steps * scales[blocks][:, groups] * factors
+    return weight

@@ -1,0 +1,153 @@
+"""Time a model on this machine, with the flag and without."""
+
+import argparse
+import json
+import multiprocessing
+import os
+import random
+import statistics
+import sys
+import time
+from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from typing import TYPE_CHECKING, Any
+
+from .. import cpu
+from ..errors import NAME
+from .engine import engine_arguments, keep_in_process, shut_down_after
+
+if TYPE_CHECKING:
+    from vllm import LLM
+
+TAKES_ENGINE_ARGUMENTS = True
+
+_STOCK, _PREFILL = "stock", "prefill_tokens_per_s"
+# Each with its meaning, and its default on a GPU and in CPU mode.
+_SIZES = {
+    "batch": ("requests at once", 64, 4),
+    "prompt_tokens": ("in each prompt, for prefill", 512, 64),
+    "answer_tokens": ("decoded for each request", 64, 8),
+    "rounds": ("of which the median counts", 5, 3),
+}
+_SHORT_PROMPT = 16  # before decoding
+
+Figures = dict[str, Any]
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", help="a folder or a hub name")
+    for name, (text, on_gpu, on_cpu) in _SIZES.items():
+        help = f"{text} (default: {on_gpu}, or {on_cpu} in CPU mode)"
+        parser.add_argument(f"--{name.replace('_', '-')}", type=int, metavar="N", help=help)
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+    parser.epilog = "After MODEL, add other arguments that you serve with, such as --additional-config."
+
+
+def run(arguments: argparse.Namespace) -> None:
+    """Stock vLLM may lack the memory or the kernels for the model. The table then says so."""
+    for name, (_, *defaults) in _SIZES.items():
+        if getattr(arguments, name) is None:
+            setattr(arguments, name, defaults[cpu.enabled()])
+        elif getattr(arguments, name) < 1:
+            raise ValueError(f"--{name.replace('_', '-')} must be at least 1, not {getattr(arguments, name)}")
+    ours = _in_new_process(arguments, NAME)
+    if "failure" in ours:
+        raise ValueError(ours["failure"])
+    result = {"model": arguments.model, "device": ours.pop("device")}
+    result |= {name: getattr(arguments, name) for name in _SIZES}
+    result |= {NAME: ours, _STOCK: _in_new_process(arguments, _STOCK)}
+    result[_STOCK].pop("device", None)
+    print(json.dumps(result, indent=1) if arguments.json else _as_text(result))
+
+
+def _in_new_process(arguments: argparse.Namespace, side: str) -> Figures:
+    """So that each engine finds the card empty."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        try:
+            return pool.submit(_time, arguments, side).result()
+        except BrokenProcessPool:
+            return {"failure": "the engine's process ended without a result"}
+
+
+def _time(arguments: argparse.Namespace, side: str) -> Figures:
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # vLLM logs there
+    print(f"{side}: starting the engine. A first run can take a few minutes.", file=sys.stderr)
+    keep_in_process()
+    import torch
+    from tqdm import trange
+
+    try:
+        llm = _start(arguments, side)
+    except Exception as error:
+        return {"failure": " ".join(f"{type(error).__name__}: {error}".split())}
+    with shut_down_after(llm.llm_engine):
+        _round(llm, arguments)  # whatever still has to compile does so now
+        rounds = [_round(llm, arguments) for _ in trange(arguments.rounds, desc=side, unit="round")]
+        held = sum(llm.collective_rpc(_weight_bytes))
+    figures: Figures = {key: statistics.median(each[key] for each in rounds) for key in rounds[0]}
+    device = "the CPU" if cpu.enabled() else torch.cuda.get_device_name()
+    return figures | {"weights_gib": held / 2**30, "device": device}
+
+
+def _start(arguments: argparse.Namespace, side: str) -> "LLM":
+    from vllm import LLM
+
+    length = max(arguments.prompt_tokens, _SHORT_PROMPT + arguments.answer_tokens) + 2
+    fixed = ["--skip-tokenizer-init", "--no-enable-prefix-caching", "--max-model-len", str(length)]
+    given = engine_arguments(arguments, fixed)
+    if side == _STOCK:
+        given.quantization = given.quantization_config = None
+        given.additional_config.pop(NAME, None)
+    return LLM.from_engine_args(given)
+
+
+def _weight_bytes(worker: Any) -> int:
+    if cpu.enabled():  # vLLM's own count includes other processes
+        from ..report import report
+
+        return report(worker.get_model()).bytes_held
+    return int(worker.model_runner.model_memory_usage)
+
+
+def _round(llm: "LLM", arguments: argparse.Namespace) -> dict[str, float]:
+    from vllm import SamplingParams
+
+    draw, vocabulary = random.Random(0), range(llm.llm_engine.model_config.get_vocab_size())
+
+    def seconds(requests: int, length: int, tokens: int) -> float:
+        prompts: list[Any] = [
+            {"prompt_token_ids": draw.choices(vocabulary, k=length)} for _ in range(requests)
+        ]
+        params = SamplingParams(max_tokens=tokens, temperature=0, ignore_eos=True, detokenize=False)
+        start = time.perf_counter()
+        llm.generate(prompts, params, use_tqdm=False)
+        return time.perf_counter() - start
+
+    batch, length, steps = arguments.batch, arguments.prompt_tokens, arguments.answer_tokens
+    figures = {_PREFILL: batch * length / seconds(batch, length, 1)}
+    for key, requests in ("single_ms_per_token", 1), ("batch_ms_per_token", batch):
+        # The difference leaves out the prompts and the first steps.
+        short, long = (seconds(requests, _SHORT_PROMPT, 2 + more) for more in (0, steps))
+        figures[key] = 1e3 * (long - short) / steps
+    return figures
+
+
+def _as_text(result: dict[str, Any]) -> str:
+    ours, stock = result[NAME], result[_STOCK]
+    titles = {
+        _PREFILL: "Prefill, tokens/s",
+        "single_ms_per_token": "One request, ms per token",
+        "batch_ms_per_token": f"{result['batch']} requests, ms per token",
+        "weights_gib": "Weights, GiB",
+    }
+    lines = [f"{result['model']} on {result['device']}", f"{'':30}{_STOCK:>10}{NAME:>10}{'gain':>8}"]
+    for key, title in titles.items():
+        digits = 0 if key == _PREFILL else 2
+        theirs = gain = "-"
+        if key in stock:
+            theirs = f"{stock[key]:,.{digits}f}"
+            gain = f"{ours[key] / stock[key] if key == _PREFILL else stock[key] / ours[key]:.2f}x"
+        lines.append(f"{title:30}{theirs:>10}{ours[key]:>10,.{digits}f}{gain:>8}")
+    if "failure" in stock:
+        lines.append(f"Stock vLLM did not start: {stock['failure']}")
+    return "\n".join(lines)

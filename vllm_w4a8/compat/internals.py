@@ -1,0 +1,90 @@
+"""The private names of vLLM's that the layers use."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from logging import LogRecord
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from vllm import _custom_ops
+from vllm.model_executor.layers.fused_moe.modular_kernel import FusedMoEExpertsModular
+from vllm.model_executor.layers.fused_moe.runner import moe_runner
+from vllm.model_executor.models import utils as model_utils
+
+cutlass_scaled_mm = _custom_ops.cutlass_scaled_mm
+
+
+def _never(*args: Any, **kwargs: Any) -> bool:
+    return False
+
+
+class ModularExperts(FusedMoEExpertsModular):
+    """Answers the abstract queries by which vLLM picks among its own experts. Ours are never picked so."""
+
+    _supports_current_device = staticmethod(_never)
+    _supports_no_act_and_mul = staticmethod(_never)
+    _supports_quant_scheme = staticmethod(_never)
+    _supports_activation = staticmethod(_never)
+    _supports_parallel_config = staticmethod(_never)
+
+
+def set_input_quant_key(layer: nn.Module, key: Any) -> None:
+    """Advertise the `QuantizedActivation` that a layer takes; `get_input_quant_key` reads it back."""
+    layer._input_quant_key = key
+
+
+def make_adaptable(layer: nn.Module) -> None:
+    """Let vLLM's LoRA wrap a layer that is being built.
+
+    LoRA finds the device by a list of other methods' weights; `ark_linear` is the one that no checkpoint has.
+    It would also swap the experts' method for one that reads float weights, where ours calls the same kernel.
+    """
+    vars(layer)["ark_linear"] = SimpleNamespace(qweight=torch.empty(0))
+    vars(layer)["_replace_quant_method"] = _never
+
+
+def expert_routing_tables(experts: Any) -> tuple[Tensor, Tensor, Tensor] | None:
+    return experts._expert_routing_tables()
+
+
+def replace_moe_op(runner: Any, op: Callable[..., Any]) -> None:
+    """Make one `MoERunner` call `op` where it calls `torch.ops.vllm.moe_forward`."""
+    runner._forward_entry = op
+
+
+def moe_op(runner: Any) -> Callable[..., Any]:
+    return runner._forward_entry
+
+
+def find_moe_runner(layer_name: Any) -> Any:
+    """The `MoERunner` that the `layer_name` argument of a MoE op stands for."""
+    return moe_runner.get_layer_from_name(moe_runner._resolve_layer_name(layer_name))
+
+
+def run_moe(
+    runner: Any, x: Tensor, router_logits: Tensor, shared_input: Tensor | None, input_ids: Tensor | None
+) -> Tensor | tuple[Tensor, Tensor]:
+    """The body of vLLM's MoE op: router, shared experts and routed experts."""
+    return runner._forward_impl(x, router_logits, shared_input, input_ids)
+
+
+def forbid_weight_shortcut(linear: nn.Module) -> None:
+    """DeepSeek's fused projection bypasses its method on Hopper if it saw a bfloat16 `weight` being made."""
+    if hasattr(linear, "_use_min_latency_gemm"):
+        vars(linear)["_use_min_latency_gemm"] = False
+
+
+@contextmanager
+def types_uncompared(now: Callable[[], bool]) -> Iterator[None]:
+    """While `now` holds, vLLM does not warn that a tensor's type differs from its parameter's."""
+
+    def keep(record: LogRecord) -> bool:
+        return not (record.funcName == "_load_param" and now())
+
+    model_utils.logger.addFilter(keep)
+    try:
+        yield
+    finally:
+        model_utils.logger.removeFilter(keep)

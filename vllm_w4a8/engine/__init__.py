@@ -1,0 +1,1 @@
+"""The steps that need the whole model: start-up, reloading and the forecast."""

@@ -1,0 +1,1 @@
+"""New weights for a running engine, which never answers from a mix of old and new."""

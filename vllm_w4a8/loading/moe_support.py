@@ -1,0 +1,105 @@
+"""The features of a vLLM MoE layer: its activation, what is refused, and what keeps top-k with vLLM."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from enum import Enum
+from typing import Any, TypeVar
+
+from vllm import envs
+from vllm.config import VllmConfig
+from vllm.model_executor.layers.fused_moe import RoutedExperts
+from vllm.model_executor.layers.fused_moe.activation import MoEActivation
+from vllm.model_executor.layers.fused_moe.config import RoutingMethodType
+
+from ..kernels.moe import Activation
+
+_Key = TypeVar("_Key")
+_SOFTMAX_TOP_K = (RoutingMethodType.Default, RoutingMethodType.RenormalizeNaive)
+
+# By the values of `MoEActivation`, with the parameters that vLLM gives each unless the model has others.
+_ACTIVATIONS = {
+    **{name: Activation(name) for name in ("silu", "gelu", "gelu_tanh", "relu2", "situ")},
+    **{f"{name}_no_mul": Activation(name, gated=False) for name in ("silu", "gelu", "gelu_tanh", "relu2")},
+    "swigluoai": Activation(alpha=1.702, beta=1.0, limit=7.0),
+    "swigluoai_uninterleave": Activation(),
+    "swiglustep": Activation(limit=7.0, clamps_result=True),
+}
+
+
+class RouterNeed(Enum):
+    """Why vLLM's router must choose the experts. The values are for the summary."""
+
+    CUSTOM = "custom routing"
+    HASH = "hash routing"
+    GROUPED = "grouped routing"
+    BIASED = "biased routing"
+    SCALED = "scaled routing"
+    NOT_SOFTMAX = "not softmax"
+    SIMULATED = "simulated routing"
+    DISPATCH = "tokens move between ranks"
+    BALANCING = "load balancing"
+    LORA = "LoRA"
+    RETURNED = "routed experts are returned"
+    NO_KERNEL = "not fused for this shape and back end"
+
+
+def activation_of(layer: RoutedExperts) -> Activation:
+    moe = layer.moe_config
+    given: dict[str, Any] = dict(limit=moe.swiglu_limit, alpha=moe.swiglu_alpha, beta=moe.swiglu_beta)
+    if moe.activation == MoEActivation.SITU:
+        given = dict(gate_cap=moe.activation_situ_beta)
+        if (moe.activation_situ_linear_beta or 0) > 0:
+            given["up_cap"] = moe.activation_situ_linear_beta
+    given = {key: float(value) for key, value in given.items() if value is not None}
+    return replace(_ACTIVATIONS[moe.activation.value], **given)
+
+
+def interleaves(layer: RoutedExperts) -> bool:
+    """Whether gate and up rows alternate in the checkpoint."""
+    return layer.moe_config.activation == MoEActivation.SWIGLUOAI
+
+
+def unsupported_feature(layer: RoutedExperts) -> str | None:
+    moe, parallel = layer.moe_config, layer.moe_config.moe_parallel_config
+    batched = moe.activation_format.is_batched
+    name, base = moe.activation.value, _ACTIVATIONS.get(moe.activation.value)
+    swiglu = base is not None and base.function == "silu" and base.gated
+    tuned = moe.swiglu_limit is not None or moe.swiglu_alpha not in (None, 1.0) or moe.swiglu_beta
+    return _first(
+        {
+            f"the expert activation {name!r}": base is None,
+            f"swiglu_limit, swiglu_alpha or swiglu_beta with the activation {name!r}": tuned and not swiglu,
+            "the activation 'situ' without activation_situ_beta": name == "situ"
+            and not moe.activation_situ_beta,
+            "shared experts fused into the routed ones": layer.expert_map_manager.num_fused_shared_experts,
+            "LoRA together with --enable-eplb": moe.is_lora_enabled and parallel.enable_eplb,
+            f"--moe-backend {moe.moe_backend}: it brings its own kernels": moe.moe_backend != "auto",
+            f"--all2all-backend {parallel.all2all_backend}": batched or parallel.use_passthrough_all2all,
+        }
+    )
+
+
+def need_for_router(layer: RoutedExperts, config: VllmConfig) -> RouterNeed | None:
+    """It does more than a softmax top-k, or others use its ids."""
+    moe, parallel = layer.moe_config, layer.moe_config.moe_parallel_config
+    moved = moe.dp_size > 1 or moe.pcp_size > 1 or moe.is_sequence_parallel or parallel.use_all2all_kernels
+    return _first(
+        {
+            RouterNeed.CUSTOM: layer.custom_routing_function is not None or moe.require_decomposed_backend,
+            RouterNeed.HASH: moe.has_hash_routing,
+            RouterNeed.GROUPED: layer.use_grouped_topk,
+            RouterNeed.BIASED: layer.e_score_correction_bias is not None,
+            RouterNeed.SCALED: layer.routed_scaling_factor != 1.0,
+            RouterNeed.NOT_SOFTMAX: layer.scoring_func != "softmax"
+            or moe.routing_method not in _SOFTMAX_TOP_K,
+            RouterNeed.SIMULATED: envs.VLLM_MOE_ROUTING_SIMULATION_STRATEGY,
+            RouterNeed.DISPATCH: moved,
+            RouterNeed.BALANCING: parallel.enable_eplb,
+            RouterNeed.LORA: moe.is_lora_enabled,
+            RouterNeed.RETURNED: config.aux_output_config.enable_return_routed_experts,
+        }
+    )
+
+
+def _first(features: Mapping[_Key, object]) -> _Key | None:
+    return next((feature for feature, present in features.items() if present), None)
