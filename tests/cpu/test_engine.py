@@ -32,6 +32,16 @@ def test_sliding_window(tmp_path):
         assert_equals_transformers(llm, tmp_path)
 
 
+@pytest.mark.parametrize(("given", "mode"), [({}, 0), ({"mode": 3}, 3)])
+def test_nothing_is_compiled_unless_that_is_asked_for(tmp_path, given, mode):
+    from vllm import EngineArgs
+
+    arguments = EngineArgs(
+        str(write_model(tmp_path, "llama")), compilation_config=given, skip_tokenizer_init=True
+    )
+    assert arguments.create_engine_config().compilation_config.mode == mode
+
+
 @pytest.mark.slow
 def test_piecewise_compilation(tmp_path):
     with engine(write_model(tmp_path, "qwen3_moe"), compilation_config={"mode": 3}, **SMALL_STEPS) as llm:

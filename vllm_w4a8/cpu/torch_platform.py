@@ -55,7 +55,7 @@ class TorchCpuPlatform(CpuPlatform):
     def apply_config_platform_defaults(cls, vllm_config: "VllmConfig") -> None:
         from vllm.config import CompilationMode
 
-        if vllm_config.compilation_config.mode is None:
+        if not isinstance(vllm_config.compilation_config.mode, int):  # unset: None, or vLLM's marker
             vllm_config.compilation_config.mode = CompilationMode.NONE
         # The warm-up is for Triton kernels.
         vllm_config.kernel_config.enable_jit_warmup = False
