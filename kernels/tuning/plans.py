@@ -11,9 +11,10 @@ from dataclasses import dataclass, field, replace
 import torch
 
 from .. import backends
+from ..quant_types import INT4, QuantType
 from ..runtime.device import multiprocessors
 from ..utils import ceil_div, round_up
-from ..weights import LayerFormats, WeightFormat
+from ..weights import BLOCK_K, LayerFormats, WeightFormat
 from . import files
 from .costs import visited_experts
 from .tiles import Tile
@@ -70,6 +71,12 @@ def estimate(m: int, layer: LayerFormats, processors: int) -> Plan:
 def _tuned(layer: LayerFormats, device: torch.device) -> list[files.Entry]:
     key = files.key(layer, device)
     entries, source = files.look_up(key)
+    if not entries and all(form.weight.element == INT4 for form in layer):
+        # Groups of any size share one loop, so the tiles for the largest suit the others, where they fit.
+        coarse = tuple(replace(form, weight=QuantType.grouped(INT4, BLOCK_K)) for form in layer)
+        found, file = files.look_up(files.key(coarse, device))
+        if all(tile.fits(form) for entry in found for tile, form in zip(entry.tiles, layer, strict=True)):
+            entries, source = found, file
     logger.info(
         "w4a8_moe: tiles for %s come from %s", key, source or "the defaults; `vllm-w4a8 tune` may do better"
     )

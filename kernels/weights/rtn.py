@@ -6,36 +6,39 @@ from torch import Tensor
 from ..quant_types import Element
 from ..utils import ceil_div
 from . import fold
-from .types import SYMMETRIC_ZERO, ByteWeight, Int4Weight, pack_nibbles
+from .types import ByteWeight, Int4Weight, pack_nibbles
 
-# Where the search tries putting a group's extreme value, in steps from zero. Beyond 8 it is clipped.
-_REACHES = (7.0, 7.4, 7.7, 8.0, 8.3, 8.6, 9.0, 9.5, 10.2)
+# The steps that the search tries to spread a group's range over. Beyond 15, its ends are clipped.
+_SPANS = (14.2, 14.7, 15.2, 15.7, 16.2, 16.8, 17.6)
 # Weights searched at once: what a CPU's cache holds, and enough to hide a GPU's launches.
 _CPU_CHUNK, _GPU_CHUNK = 2**18, 2**23
-# Folding's error in a row is at most about 0.015 times the mean of (largest scale / scale)². These bounds on
+# Folding's error in a row is at most about 0.03 times the mean of (largest scale / scale)². These bounds on
 # that mean, over a matrix and for a row, are well inside `fold`'s, and spare most weights the measurement.
 _EVEN_MATRIX, _EVEN_ROW = 4.0, 64.0
-_LEVELS = 15  # the largest whole multiplier that fits INT8 for a scale of either sign
+_LARGEST_FOLDED = 120  # units in a row's largest weight, which leaves half a step of room in INT8
 
 
 @torch.no_grad()
 def quantize_int4(weight: Tensor, group_size: int) -> Int4Weight:
-    """Round `weight` [..., N, K] to symmetric INT4, searching for each group's best scale."""
+    """Round `weight` [..., N, K] to INT4, searching for each group's best scale and zero point."""
     *leading, columns = weight.shape
     rows, groups = weight.reshape(-1, columns), ceil_div(columns, group_size)
     codes = rows.new_empty((len(rows), ceil_div(columns, 2)), dtype=torch.uint8)
     scales = rows.new_empty((len(rows), groups), dtype=torch.float32)
+    zeros = torch.empty_like(scales, dtype=torch.uint8)
     for chunk in _chunks(rows):
         # Zeros that fill a partial group round exactly, so they do not sway its scale.
         padded = torch.nn.functional.pad(rows[chunk].float(), (0, groups * group_size - columns))
-        steps, scales[chunk] = _search(padded.view(-1, groups, group_size))
-        codes[chunk] = pack_nibbles(steps.flatten(1)[:, :columns].add_(SYMMETRIC_ZERO))
-    return Int4Weight(codes.view(*leading, -1), scales.view(*leading, -1), None, group_size, columns)
+        found, scales[chunk], zeros[chunk] = _search(padded.view(-1, groups, group_size))
+        codes[chunk] = pack_nibbles(found.flatten(1)[:, :columns])
+    codes, scales, zeros = (tensor.view(*leading, -1) for tensor in (codes, scales, zeros))
+    return Int4Weight(codes, scales, zeros, group_size, columns)
 
 
 @torch.no_grad()
 def make_foldable(rounded: Int4Weight, weight: Tensor, element: Element) -> int:
     """Round again, in place, the rows of `weight` that keep `rounded` from folding. Returns their number."""
+    assert rounded.zeros is not None
     experts = rounded.scales.view(-1, *rounded.scales.shape[-2:])
     sizes = experts.abs()
     spread = (sizes.amax(-1, keepdim=True).clamp(min=fold.SMALLEST_SCALE) / sizes).square_()
@@ -44,35 +47,50 @@ def make_foldable(rounded: Int4Weight, weight: Tensor, element: Element) -> int:
     count, (n, k), size = 0, weight.shape[-2:], rounded.group_size
     for expert in uneven.nonzero().flatten().tolist():
         rows, scales = weight.reshape(-1, n, k)[expert], experts[expert]
-        codes = rounded.codes.view(len(experts), n, -1)[expert]
+        codes, zeros = (part.view(len(experts), n, -1)[expert] for part in (rounded.codes, rounded.zeros))
         errors = scales.new_empty(n)
         for chunk in _chunks(rows):
-            groups = fold.Groups.cut(codes[chunk], scales[chunk], None, k, size, size)
+            groups = fold.Groups.cut(codes[chunk], scales[chunk], zeros[chunk], k, size, size)
             errors[chunk] = fold.row_errors(groups, *fold.fold(groups), element)
         worst = errors > fold.ROW_ERROR_BOUND
         if fold.harmful(errors.masked_fill(worst, 0)):
             worst = errors > fold.MATRIX_ERROR_BOUND
         for chosen in worst.nonzero().flatten().split(_chunks(rows)[0].stop) if worst.any() else ():
             padded = torch.nn.functional.pad(rows[chosen].float(), (0, -k % size))
-            steps, scales[chosen] = _on_whole_levels(padded.unflatten(1, (-1, size)), scales[chosen])
-            codes[chosen] = pack_nibbles(steps.flatten(1)[:, :k].add_(SYMMETRIC_ZERO))
+            found, scales[chosen], points = _on_whole_levels(padded.unflatten(1, (-1, size)), scales[chosen])
+            codes[chosen], zeros[chosen] = pack_nibbles(found.flatten(1)[:, :k]), points.to(zeros.dtype)
             count += len(chosen)
     return count
 
 
-def _on_whole_levels(groups: Tensor, searched: Tensor) -> tuple[Tensor, Tensor]:
-    """Steps [N, G, size] and scales [N, G] that are whole fifteenths of a row's largest, so fold exactly.
+def zero_points(middles: Tensor, multiples: Tensor) -> Tensor:
+    """Those that centre a group's codes on `middles`, as far as all its values then fit INT8.
 
-    Each group takes the better of the two levels around its `searched` scale.
+    Both are in a row's unit, and the groups' scales are whole `multiples` of it, from 1 to 15.
     """
-    largest = searched.abs().amax(-1, keepdim=True)
-    unit = torch.where(largest < fold.SMALLEST_SCALE, 0, largest / _LEVELS)
-    wanted = searched.abs() / _nonzero(largest) * _LEVELS
-    scales = torch.stack((wanted.floor(), wanted.ceil())).clamp_(min=1) * unit * searched.sign()
-    steps = (groups / _nonzero(scales)[..., None]).round_().clamp_(-8, 7)
-    lower, upper = torch.linalg.vector_norm(steps * scales[..., None] - groups, dim=-1)
+    reach = (127 / multiples).floor().clamp(max=15)
+    return (7.5 - middles / multiples).round().clamp(15 - reach, reach)
+
+
+def _on_whole_levels(groups: Tensor, searched: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Codes [N, G, size], scales [N, G] that are whole multiples of a row's unit, and zero points.
+
+    They fold exactly. Each group takes the better of the two multiples around its `searched` scale.
+    """
+    low, high = groups.amin(-1).clamp(max=0), groups.amax(-1).clamp(min=0)
+    unit = torch.maximum(high, -low).amax(-1, keepdim=True) / _LARGEST_FOLDED
+    unit = torch.where(unit < fold.SMALLEST_SCALE, 0, unit)
+    wanted = searched / _nonzero(unit)
+    multiples = torch.stack((wanted.floor(), wanted.ceil())).clamp_(1, 15)
+    scales, zeros = multiples * unit, zero_points((low + high) / 2 / _nonzero(unit), multiples)
+    codes = (groups / _nonzero(scales)[..., None]).round_().add_(zeros[..., None]).clamp_(0, 15)
+    lower, upper = torch.linalg.vector_norm((codes - zeros[..., None]) * scales[..., None] - groups, dim=-1)
     up = upper < lower
-    return torch.where(up[..., None], steps[1], steps[0]), torch.where(up, scales[1], scales[0])
+    return (
+        codes[1].where(up[..., None], codes[0]),
+        scales[1].where(up, scales[0]),
+        zeros[1].where(up, zeros[0]),
+    )
 
 
 @torch.no_grad()
@@ -90,26 +108,27 @@ def quantize_8bit(weight: Tensor, element: Element) -> ByteWeight:
     return ByteWeight(values.view(weight.shape), scales.view(*weight.shape[:-1], 1))
 
 
-def _search(groups: Tensor) -> tuple[Tensor, Tensor]:
-    """Steps -8..7 [..., size] and scales [...] with the least squared error among those tried.
+def _search(groups: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Codes 0..15 [..., size], scales [...] and zero points with the least squared error among those tried.
 
-    A scale's sign puts the group's extreme value on the side that has eight steps. For given steps q the best
-    scale is <q, w> / <q, q>, and it leaves an error of <w, w> - <q, w>^2 / <q, q>.
+    For given steps q, a code less its zero point, the best scale is <q, w> / <q, q>. It leaves an error of
+    <w, w> - <q, w>^2 / <q, q>.
     """
-    low, high = groups.amin(-1, keepdim=True), groups.amax(-1, keepdim=True)
-    size = -torch.where(high > -low, high, low)
-    unit = groups / _nonzero(size)
+    low, high = groups.amin(-1, keepdim=True).clamp_(max=0), groups.amax(-1, keepdim=True).clamp_(min=0)
+    size = high - low
+    unit, middle = groups / _nonzero(size), (low + high) / 2 / _nonzero(size)
+    zeros = torch.stack([(7.5 - middle * span).round_().clamp_(0, 15) for span in _SPANS])
     steps = torch.empty_like(unit)
-    products, norms = unit.new_empty((2, len(_REACHES), *unit.shape[:-1]))
-    for reach, product, norm in zip(_REACHES, products, norms, strict=True):
-        torch.mul(unit, reach, out=steps).round_().clamp_(-8, 7)
+    products, norms = unit.new_empty((2, len(_SPANS), *unit.shape[:-1]))
+    for span, zero, product, norm in zip(_SPANS, zeros, products, norms, strict=True):
+        torch.mul(unit, span, out=steps).round_().add_(zero).clamp_(0, 15).sub_(zero)
         torch.linalg.vector_norm(steps, dim=-1, out=norm)
         torch.sum(steps.mul_(unit), -1, out=product)
     fits = products / _nonzero(norms)
     best = fits.max(0, keepdim=True).indices
-    step = (fits / _nonzero(norms)).gather(0, best)[0]
-    torch.div(unit, _nonzero(step)[..., None], out=steps).round_().clamp_(-8, 7)
-    return steps, step * size[..., 0]
+    step, zero = (fits / _nonzero(norms)).gather(0, best)[0], zeros[..., 0].gather(0, best)[0]
+    torch.div(unit, _nonzero(step)[..., None], out=steps).round_().add_(zero[..., None]).clamp_(0, 15)
+    return steps, step * size[..., 0], zero
 
 
 def _nonzero(divisor: Tensor) -> Tensor:

@@ -225,7 +225,7 @@ def test_the_command_needs_no_gpu_no_cpu_mode_and_no_weights(tmp_path):
         command, env=environment | {"CUDA_VISIBLE_DEVICES": "-1"}, text=True
     ).splitlines()
     assert lines[0].endswith("(unquantized) will serve on compute capability 9.0, at tensor-parallel size 2.")
-    assert lines[2].startswith("  routed experts: INT4 (groups of 128) x INT8 (per token) on hopper")
+    assert lines[2].startswith("  routed experts: INT4 (groups of 64) x INT8 (per token) on hopper")
     assert {"  norms hoisted: 4 of 4", "    model.layers.*.input_layernorm"} <= set(lines)
 
 

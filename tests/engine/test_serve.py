@@ -148,7 +148,7 @@ def test_log_probabilities_agree_with_the_reference(servers, measurements, capsy
 @pytest.mark.parametrize(("name", "kernels"), CASES)
 def test_the_kernels_asked_for_ran(servers, measurements, name, kernels):
     backend = "hopper" if (kernels, CAPABILITY) == ("auto", (9, 0)) else "triton" if ON_GPU else "reference"
-    runs = f"INT4 (groups of 128) x {SCHEMES[name].activations} on"
+    runs = f"INT4 (groups of {128 if SCHEMES[name].inputs else 64}) x {SCHEMES[name].activations} on"
     for state, expected in (
         (measurements[name, kernels].result().state, backend),
         (servers[name, "reference"].inspect(), "reference"),

@@ -21,7 +21,7 @@ def test_start_up_logs_one_summary(tmp_path):
         load_model(write_model(tmp_path, "qwen3_moe", moe_intermediate_size=2048))
     assert log.getvalue().splitlines() == [
         f"w4a8_moe {__version__}",
-        "  routed experts: INT4 (groups of 128) x INT8 (per token) on reference with fused top-k, 2 layers",
+        "  routed experts: INT4 (groups of 64) x INT8 (per token) on reference with fused top-k, 2 layers",
         "  attention: INT8 (per channel) x INT8 (per token) on reference, 4 layers",
         "  routers: unquantized, 2 layers",
         "  weights: 0.01 GiB packed, 0.05 GiB at 16 bits",

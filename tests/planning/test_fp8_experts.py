@@ -84,7 +84,7 @@ def test_a_block_fp8_model_is_served_with_its_attention_in_fp8(source, tmp_path)
             summary = report(model_of(llm))
         assert summary.layers["attention"] == {"block FP8 x FP8 on vLLM's fp8": 4}
         assert [
-            runs.startswith("INT4 (groups of 128, from FP8) x INT8")
+            runs.startswith("INT4 (groups of 64, from FP8) x INT8")
             for runs in summary.layers["routed experts"]
         ] == [True]
         assert summary.norms_hoisted == 4 * hoist

@@ -43,7 +43,7 @@ needs_0_36 = pytest.mark.skipif(
 )
 
 X = torch.randn(32, 256, generator=torch.Generator().manual_seed(0)).bfloat16()
-FROM_FP8 = "INT4 (groups of 128, from FP8)"
+FROM_FP8 = "INT4 (groups of 64, from FP8)"
 
 _SPARSE_FP8 = FP8_FORMATS["block"].of(r"(?<!weights)_proj$|_mqa$|wq_b$|\.wk$")
 _INT4 = formats.Format(quantization_config(group_size=32), formats.compressed, dict(size=32), EXPERTS)

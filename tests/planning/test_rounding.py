@@ -44,7 +44,7 @@ def test_zeros_stay_zeros(bits, activations):
 @pytest.mark.parametrize(
     ("architecture", "options", "expected"),
     [
-        ("qwen3", {}, {"MLP": "INT4 (groups of 128) x INT8", "attention": "INT8 (per channel) x INT8"}),
+        ("qwen3", {}, {"MLP": "INT4 (groups of 64) x INT8", "attention": "INT8 (per channel) x INT8"}),
         (
             "mixtral",
             {"activations": "fp8", "group_size": 32},
@@ -54,7 +54,7 @@ def test_zeros_stay_zeros(bits, activations):
                 "routers": "unquantized",
             },
         ),
-        ("qwen3", {"attention_bits": 4}, {"MLP": "INT4", "attention": "INT4 (groups of 128) x INT8"}),
+        ("qwen3", {"attention_bits": 4}, {"MLP": "INT4", "attention": "INT4 (groups of 64) x INT8"}),
     ],
 )
 def test_what_each_kind_of_layer_runs(tmp_path, architecture, options, expected):

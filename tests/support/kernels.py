@@ -74,7 +74,7 @@ def random_weight(*shape, group=128, zeros=True, uneven=False):
     return Int4Weight(codes, scales.bfloat16(), points, group, columns)
 
 
-def round_trip(weight, bits=4, group_size=128, activations="int8"):
+def round_trip(weight, bits=4, group_size=64, activations="int8"):
     """The float32 values that `weight` [..., N, K] has once the loader has rounded it to 4 or 8 bits.
 
     `group_size` matters to 4-bit weights only, and `activations` to 8-bit ones, which take that type.

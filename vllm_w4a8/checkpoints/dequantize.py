@@ -39,13 +39,13 @@ def dequantize(
 
 
 def check_dequantizes(checkpoint: Checkpoint, module: str) -> None:
-    """All that the headers of an FP8 module show."""
+    """All that the headers of an 8-bit module show."""
     scheme, (*experts, n, k) = checkpoint.scheme_of(module), checkpoint.shape_of(module)
     assert isinstance(scheme, Delegated) and scheme.unpack
     tensors = {
         leaf: torch.empty(shape, dtype=dtype, device="meta")
         for leaf, (dtype, shape) in checkpoint.modules[module].items()
-        if leaf in ("weight", *SCALES)
+        if leaf in ("weight", "weight_packed", *SCALES)
     }
     try:
         scheme.unpack(_of_expert(tensors, 0, experts[0]) if experts else tensors, (n, k))

@@ -9,19 +9,20 @@ from vllm.config import ModelConfig, VllmConfig
 from ..architectures import ARCHITECTURES, Architecture
 from ..checkpoints.checkpoint import Checkpoint
 from ..checkpoints.dequantize import can_dequantize
+from ..checkpoints.formats.scaled import Scaled
 from ..checkpoints.fp8_source import rounded_from
 from ..checkpoints.names import BESIDE_EXPERTS, DOWN, EXPERT, HALVES, Kind, needs_floats
 from ..checkpoints.scheme import Delegated, Role, Scheme, TensorSpec
 from ..compat.meta import Blueprint
 from ..errors import NAME, refuse
-from ..kernels.quant_types import FP4, INT4, QuantType
+from ..kernels.quant_types import FP4, INT4, INT8, QuantType
 from ..options import ACTIVATIONS, Options
 from .ignored import check_patterns_match, ignore_list, is_ignored
 from .layers import Key, LayerInfo, Obstacle, Part, Takes
 from .survey import Survey, survey
 from .validate import check_has_bias, check_parts
 
-GROUP_SIZE = 128
+GROUP_SIZE = 64
 ATTENTION_BITS = 8
 
 _FLOATS = (TensorSpec("weight", Role.FLOATS),)
@@ -198,6 +199,11 @@ def _as_stored(info: LayerInfo, checkpoint: Checkpoint, request: Request) -> Lay
             return LayerPlan(info, _from_fp8(first, agreed, checkpoint, request.options))
         if decodable and (info.takes is Takes.FLOATS or agreed.fault):
             return LayerPlan(info, None, Obstacle.NO_KERNEL if info.takes is Takes.ANY else None)
+        if decodable and _is_plain_int8(agreed) and request.options.attention_bits in (None, 8):
+            # Its floats round to the same bytes, but for a few that are off by one.
+            rounded = _beside_experts(info, 8, request.options)
+            if rounded.scheme:
+                return rounded
         if agreed.fault:
             refuse(f"{agreed.fault} in {first}", "Quantize it to 4 bits, or to 8 with sym and no desc_act.")
         return LayerPlan(info, agreed)
@@ -215,6 +221,11 @@ def _as_stored(info: LayerInfo, checkpoint: Checkpoint, request: Request) -> Lay
     if info.obstacle and not harmless:
         return LayerPlan(info, None, info.obstacle)
     return LayerPlan(info, _with_options(agreed, request.options))
+
+
+def _is_plain_int8(stored: Delegated) -> bool:
+    """With a scale for each channel and 16-bit inputs, as the quantizer's `--attention-bits 8` writes it."""
+    return stored.unpack == Scaled(QuantType(INT8)) and stored.activation is None
 
 
 def _from_fp8(module: str, stored: Delegated, checkpoint: Checkpoint, options: Options) -> Scheme:

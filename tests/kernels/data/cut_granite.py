@@ -29,7 +29,7 @@ if __name__ == "__main__":
         tensors = {"x": seen[0], "norm": norm.weight, "logits": logits[:, experts]}
         for name, weight in ("gate_up", gate_up), ("down", by_shape[32, 1024, 512][experts][..., :CHANNELS]):
             quantized = quantize_int4(weight.contiguous(), 128)
-            tensors |= {f"{name}.codes": quantized.codes, f"{name}.scales": quantized.scales}
+            tensors |= {f"{name}.{part}": getattr(quantized, part) for part in ("codes", "scales", "zeros")}
     save_file(
         {name: t.contiguous() for name, t in tensors.items()}, Path(__file__).with_name("granite.safetensors")
     )

@@ -19,7 +19,11 @@ def test_a_real_layer(backend, dtype):
     routing = reference.top_k(RouterLogits(data["logits"], 2, True))
     gate_up, down = (
         Int4Weight(
-            data[f"{name}.codes"], data[f"{name}.scales"], None, 128, 2 * data[f"{name}.codes"].shape[-1]
+            data[f"{name}.codes"],
+            data[f"{name}.scales"],
+            data[f"{name}.zeros"],
+            128,
+            2 * data[f"{name}.codes"].shape[-1],
         )
         for name in ("gate_up", "down")
     )

@@ -27,6 +27,14 @@ def test_a_file_of_version_1_gives_its_tiles_to_its_layers(monkeypatch):
     )
 
 
+def test_tiles_for_groups_of_128_serve_smaller_groups_that_have_none(monkeypatch):
+    monkeypatch.setenv("W4A8_TUNING_FILE", str(VERSION_1))
+    monkeypatch.setattr(files, "capability", lambda device: 90)
+    monkeypatch.setattr(files, "multiprocessors", lambda device: 114)
+    linear = (k.weight_format(1, 192, 384, "triton", k.INT8, 64),)
+    assert plans.choose(1, linear, k.DEVICE).tiles == (TritonTile(m=32, n=64, warps=4, stages=2),)
+
+
 def test_layers_are_added_in_the_words_of_version_1(tmp_path):
     for key, entries in files.read(VERSION_1).items():
         files.add(path := tmp_path / "new" / "tuned.json", key, entries)

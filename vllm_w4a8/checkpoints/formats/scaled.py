@@ -55,6 +55,8 @@ class Scaled:
         element = self.weight.element
         if leaf == "weight_packed" and not element.floating:
             check_tensor(leaf, tensors, torch.int32, (rows, ceil_div(columns * element.bits, 32)))
+            if tensors[leaf].is_meta:  # a header, which the library cannot unpack
+                return tensors[leaf].new_empty((rows, columns), dtype=torch.int8)
             return unpack_from_int32(tensors[leaf], element.bits, torch.Size((rows, columns)))
         check_tensor(leaf, tensors, FP8.dtype if element.floating else torch.int8, (rows, columns))
         return tensors[leaf]
