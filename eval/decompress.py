@@ -1,5 +1,9 @@
-"""Copies of a compressed-tensors checkpoint with less quantized: no weights, or no static input scales."""
+"""Copies of a compressed-tensors checkpoint with less quantized: no weights, or no static input scales.
 
+python -m eval.decompress CHECKPOINT OUT
+"""
+
+import argparse
 import json
 import shutil
 from collections.abc import Iterable, Iterator
@@ -72,3 +76,12 @@ def _write(checkpoint: Path, folder: Path, config: dict, shards: Iterable[dict[s
         json.dumps({"metadata": {}, "weight_map": weight_map})
     )
     return folder
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description="Write a checkpoint's weights as floats.")
+    parser.add_argument("checkpoint", type=Path)
+    parser.add_argument("out", type=Path, help="the folder to create")
+    arguments = parser.parse_args()
+    arguments.out.mkdir(parents=True)
+    decompress(arguments.checkpoint, arguments.out)

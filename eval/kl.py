@@ -7,116 +7,51 @@ own 16-bit type, and is compared over the whole vocabulary. See docs/accuracy.md
 """
 
 import argparse
-import hashlib
-import io
 import json
-import statistics
 import tempfile
-from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
 import torch
-from torch import Tensor
 
-from vllm_w4a8.quantize.corpus import Corpus
+from vllm_w4a8.compare import cache, divergence
+from vllm_w4a8.compare.texts import Passage, cut_windows, read_tokens
 
 from .variants import HELP, ON_LOAD, engine, parse_variants, prepare_process
 
 if TYPE_CHECKING:
     from vllm import LLM
 
-_CHARACTERS_A_TOKEN, _SPARE_CHARACTERS = 32, 2**16  # far more than the scored tokens take
+Reference = list[tuple[Passage, Path]]  # with the file of its float32 distributions
 
 
-@dataclass(frozen=True)
-class Reference:
-    """Windows of tokens, and for each the file of its float32 distributions."""
-
-    windows: list[list[int]]
-    files: list[Path]
-
-
-def read_tokens(source: str, tokenizer: Any, count: int, columns: tuple[str, ...], split: str) -> list[int]:
-    """The first tokens of the data, read as the quantizer reads it, with a blank line between documents."""
-    corpus, text, gap = Corpus(source, tokenizer, columns, split), io.StringIO(), ""
-    try:
-        for piece in (piece for part in corpus.parts() for piece in part.texts):
-            text.write(gap + (piece or ""))
-            gap = "\n\n" if piece is None else ""
-            if text.tell() > _SPARE_CHARACTERS + _CHARACTERS_A_TOKEN * count:
-                break
-    except (OSError, ValueError) as error:
-        raise SystemExit(str(error)) from error
-    whole, start = text.getvalue(), tokenizer.bos_token
-    templated = bool(start and whole.startswith(start) and corpus.has_rows)
-    return tokenizer(whole, add_special_tokens=not templated, verbose=False).input_ids
-
-
-def cut_windows(tokens: list[int], scored: int, window: int) -> list[list[int]]:
-    """Consecutive prompts that score `window` tokens each. A prompt's first token is only context."""
+def read_windows(arguments: argparse.Namespace, tokenizer: Any) -> list[Passage]:
+    """Exactly as many tokens as were asked for, so that runs compare."""
+    scored, window = arguments.tokens, arguments.window
     if window < 1 or scored % window or scored < 2 * window:
         raise SystemExit(f"--tokens ({scored}) must be two or more whole windows of {window}")
+    try:
+        tokens = read_tokens(arguments.text, tokenizer, scored, tuple(arguments.columns), arguments.split)
+    except (OSError, ValueError) as error:
+        raise SystemExit(str(error)) from error
     if len(tokens) <= scored:
         raise SystemExit(f"the text has {len(tokens)} tokens, too few to score {scored}")
-    return [tokens[start : start + window + 1] for start in range(0, scored, window)]
+    return cut_windows(tokens, scored, window)
 
 
 @torch.no_grad()
-def float32_logprobs(model: str, windows: list[list[int]], folder: Path) -> list[Path]:
-    """For each window, a file of `[tokens - 1, vocab]`: row `i` is the distribution of token `i + 1`.
-
-    Files that an earlier run left in `folder`, for the same model name and tokens, are used again.
-    """
+def float32_logprobs(model: str, windows: list[Passage], folder: Path) -> Reference:
+    """Files that an earlier run left in `folder`, for the same model name and tokens, are used again."""
     from transformers import AutoModelForCausalLM
 
     folder.mkdir(parents=True, exist_ok=True)
-    paths = [folder / f"{hashlib.sha256(repr((model, w)).encode()).hexdigest()}.npy" for w in windows]
-    if missing := {path: window for path, window in zip(paths, windows, strict=True) if not path.exists()}:
+    reference = [(window, cache.file_for(folder, model, window).with_suffix(".npy")) for window in windows]
+    if missing := [(window, path) for window, path in reference if not path.exists()]:
         network = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32).eval()
-        for path, window in missing.items():
-            np.save(folder / "writing.npy", network(torch.tensor([window[:-1]])).logits[0].log_softmax(-1))
-            (folder / "writing.npy").replace(path)
-    return paths
-
-
-def engine_logprobs(llm: "LLM", window: list[int]) -> Tensor:
-    """The same table from the engine. Asking by token id returns an array, not an object for each entry."""
-    from vllm import SamplingParams
-
-    vocabulary = np.arange(llm.model_config.get_vocab_size(), dtype=np.int32)
-    wanted = np.tile(vocabulary, (len(window) - 1, 1))
-    params = SamplingParams(max_tokens=1, temperature=0, detokenize=False, prompt_logprob_token_ids=wanted)
-    (output,) = llm.generate({"prompt_token_ids": window}, params, use_tqdm=False)
-    return torch.from_numpy(output.prompt_token_id_logprobs)
-
-
-def compare(expected: Tensor, actual: Tensor) -> tuple[float, float]:
-    """KL(expected || actual) in nats, and the share of equal top tokens, over rows of log-probabilities."""
-    kl = (expected.exp() * (expected - actual)).sum(-1).mean()
-    return kl.item(), (expected.argmax(-1) == actual.argmax(-1)).float().mean().item()
-
-
-def standard_error(values: list[float]) -> float:
-    return statistics.stdev(values) / len(values) ** 0.5
-
-
-def score(llm: "LLM", reference: Reference) -> dict[str, Any]:
-    """One variant's figures. The error is over windows, because neighbouring tokens are not independent."""
-    kls, agreements = [], []
-    for window, path in zip(reference.windows, reference.files, strict=True):
-        kl, agreement = compare(torch.from_numpy(np.load(path)), engine_logprobs(llm, window))
-        kls.append(kl)
-        agreements.append(agreement)
-    return {
-        "kl": round(statistics.mean(kls), 5),
-        "kl_standard_error": round(standard_error(kls), 5),
-        "top1_agreement": round(statistics.mean(agreements), 5),
-        "top1_standard_error": round(standard_error(agreements), 5),
-        "kl_by_window": [round(kl, 5) for kl in kls],
-    }
+        for window, path in missing:
+            cache.save(path, network(torch.tensor([window.tokens[:-1]])).logits[0].log_softmax(-1))
+    return reference
 
 
 def describe(name: str, rows: dict[str, dict[str, Any]]) -> str:
@@ -125,9 +60,8 @@ def describe(name: str, rows: dict[str, dict[str, Any]]) -> str:
     text = f"{name:24} KL {row['kl']:.4f} ± {row['kl_standard_error']:.4f}"
     text += f"   same top token {row['top1_agreement']:.1%} ± {row['top1_standard_error']:.1%}"
     if mode in ("int8", "fp8", "static") and (weights := rows.get(f"{checkpoint}{colon}weights-only")):
-        extra = [a - b for a, b in zip(row["kl_by_window"], weights["kl_by_window"], strict=True)]
-        text += f"   weights {weights['kl']:.4f}, activations {statistics.mean(extra):+.4f}"
-        text += f" ± {standard_error(extra):.4f}"
+        extra, error = divergence.change(row, weights)
+        text += f"   weights {weights['kl']:.4f}, activations {extra:+.4f} ± {error:.4f}"
     return text
 
 
@@ -148,11 +82,7 @@ def prepare(arguments: argparse.Namespace, folder: Path) -> tuple[dict[str, Any]
     device = prepare_process()
     from transformers import AutoTokenizer
 
-    tokenizer = AutoTokenizer.from_pretrained(arguments.model)
-    tokens = read_tokens(
-        arguments.text, tokenizer, arguments.tokens, tuple(arguments.columns), arguments.split
-    )
-    windows = cut_windows(tokens, arguments.tokens, arguments.window)
+    windows = read_windows(arguments, AutoTokenizer.from_pretrained(arguments.model))
     result = {
         "model": arguments.model,
         "text": Path(arguments.text).name if Path(arguments.text).is_file() else arguments.text,
@@ -162,7 +92,7 @@ def prepare(arguments: argparse.Namespace, folder: Path) -> tuple[dict[str, Any]
         "versions": {name: version(name) for name in ("vllm-w4a8", "vllm", "torch", "transformers")},
         "variants": {},
     }
-    return result, Reference(windows, float32_logprobs(arguments.model, windows, folder))
+    return result, float32_logprobs(arguments.model, windows, folder)
 
 
 def save(result: dict[str, Any], output: Path | None) -> None:
@@ -193,7 +123,7 @@ def main(argv: list[str] | None = None) -> None:
         result, reference = prepare(arguments, arguments.cache or Path(scratch))
         for name, variant in variants.items():
             with engine(arguments.model, variant, start) as llm:
-                result["variants"][name] = score(llm, reference)
+                result["variants"][name] = divergence.score(llm, reference)
             del llm
             print(describe(name, result["variants"]), flush=True)
             save(result, arguments.output)

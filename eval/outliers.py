@@ -17,13 +17,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
-from compressed_tensors.compressors.pack_quantized.helpers import pack_to_int32
 from safetensors.torch import save_file
 
-from vllm_w4a8.kernels.weights import SYMMETRIC_ZERO, unpack_nibbles
-from vllm_w4a8.kernels.weights.rtn import quantize_int4
+from vllm_w4a8.compare.texts import cut_windows
+from vllm_w4a8.quantize.grids import Int4
 
-from .kl import cut_windows, save
+from .kl import save
 from .variants import Variant, engine, prepare_process
 
 if TYPE_CHECKING:
@@ -37,7 +36,7 @@ VARIANTS = {"16 bits": None, "default": {}, "int8": {"activations": "int8"}}
 
 def write_w4a16(model: Any, folder: Path, place: str | None, factor: int) -> None:
     """In compressed-tensors' format."""
-    stored = {}
+    stored, grid = {}, Int4(GROUP_SIZE, model.dtype)
     for name, parameter in model.named_parameters():
         tensor = parameter.detach().to(torch.float32, copy=True)
         if place and re.search(PLACES[place][0], name):
@@ -45,11 +44,10 @@ def write_w4a16(model: Any, folder: Path, place: str | None, factor: int) -> Non
         elif place and re.search(PLACES[place][1], name) and tensor.ndim == 2:
             tensor[:, CHANNEL] /= factor
         if name.endswith("_proj.weight"):
-            weight = quantize_int4(tensor, GROUP_SIZE)
-            steps = unpack_nibbles(weight.codes, weight.columns).to(torch.int8) - SYMMETRIC_ZERO
-            stored[f"{name}_packed"] = pack_to_int32(steps, 4).contiguous()
-            stored[f"{name}_scale"] = weight.scales.to(parameter.dtype)
-            stored[f"{name}_shape"] = torch.tensor(tensor.shape)
+            scales = grid.search(tensor[None], torch.ones(1, tensor.shape[1]))
+            steps = grid.nearest(tensor / scales.groups.repeat_interleave(GROUP_SIZE, -1))
+            module = name.removesuffix("weight")
+            stored |= {module + leaf: t[0].contiguous() for leaf, t in grid.store(steps, scales).items()}
         else:
             stored[name] = tensor.to(parameter.dtype)
     save_file(stored, folder / "model.safetensors", {"format": "pt"})
@@ -109,7 +107,7 @@ def main(argv: list[str] | None = None) -> None:
     tokens = AutoTokenizer.from_pretrained(arguments.model)(
         arguments.text.read_text(), verbose=False
     ).input_ids
-    windows = cut_windows(tokens, arguments.tokens, WINDOW)
+    windows = [window.tokens for window in cut_windows(tokens, arguments.tokens, WINDOW)]
     network = AutoModelForCausalLM.from_pretrained(arguments.model)
     network.config.architectures = [type(network).__name__]
     result = {

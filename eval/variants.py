@@ -12,6 +12,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import nn
 
+from vllm_w4a8.compare.cache import state_of
+from vllm_w4a8.offline.engine import device_name
+
 from .decompress import decompress, read_config, without_static_scales
 
 if TYPE_CHECKING:
@@ -87,12 +90,8 @@ def _modes(checkpoint: Path) -> list[str]:
 
 
 def identity(model: str, variant: Variant) -> list[Any]:
-    """What a variant's results depend on. A folder counts by its files' sizes and times."""
-    files = [
-        (path.name, path.stat().st_size, path.stat().st_mtime_ns)
-        for folder in filter(None, (model, variant.checkpoint))
-        for path in sorted(Path(folder).glob("*"))
-    ]
+    """What a variant's results depend on."""
+    files = [state_of(folder) for folder in (model, variant.checkpoint) if folder]
     return [model, variant.options, variant.weights_only, files]
 
 
@@ -100,11 +99,10 @@ def prepare_process() -> str:
     """Set vLLM up to run in this process, where `round_weights` can reach it, and name the device."""
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
-    from vllm.platforms import current_platform
-
-    if not current_platform.device_type:
-        raise SystemExit("vLLM found no GPU. Set W4A8_CPU=1 to run on the CPU.")
-    return current_platform.get_device_name()
+    try:
+        return device_name()
+    except ValueError as error:
+        raise SystemExit(str(error)) from error
 
 
 @contextmanager

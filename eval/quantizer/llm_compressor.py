@@ -1,4 +1,4 @@
-"""The peer: llm-compressor's GPTQ on routed experts, with the tokens and group size of our quantizer.
+"""The peer: llm-compressor's GPTQ on routed experts, with our quantizer's tokens and its W4A16 preset.
 
     PYTHON eval/quantizer/llm_compressor.py MODEL WINDOWS.json [OUT]
 

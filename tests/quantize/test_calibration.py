@@ -14,7 +14,7 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from tests.support.models import words, write_tokenizer
 from tests.support.quantizer import TEMPLATE, put
-from vllm_w4a8.quantize.calibration import first_tokens, read_windows
+from vllm_w4a8.quantize.calibration import first_tokens, windows_of
 from vllm_w4a8.quantize.corpus import Corpus
 
 CHAT = [{"role": "user", "content": "w3"}, {"role": "assistant", "content": [{"type": "text", "text": "w4"}]}]
@@ -31,6 +31,10 @@ def offline(tmp_path, monkeypatch):
 def tokenizer(tmp_path):
     write_tokenizer(tmp_path / "tokenizer", TEMPLATE)
     return AutoTokenizer.from_pretrained(tmp_path / "tokenizer")
+
+
+def read_windows(source, tokenizer, samples, length, columns=()):
+    return windows_of(Corpus(source, tokenizer, columns, "train"), samples, length, as_answers=False)
 
 
 def lines(*rows):
@@ -174,6 +178,17 @@ def test_a_tool_call_s_arguments_reach_the_template_as_it_wants_them(
     start = "{% set arguments = messages[0].tool_calls[0].function.arguments %}{{ tools[0].name }} "
     tokenizer.chat_template = start + arguments
     assert documents(tmp_path / "a.jsonl", tokenizer) == (f"weather {expected}|", ["messages", "tools"])
+
+
+def test_three_windows_in_four_are_answers_in_the_chat_template(tmp_path, tokenizer):
+    tokenizer.chat_template = "w10 {{ 'w11' if add_generation_prompt }}"
+    (tmp_path / "a.txt").write_text(words(range(20, 36)))
+    corpus = Corpus(str(tmp_path / "a.txt"), tokenizer, (), "train")
+    answers = [[10, 11, first, first + 1] for first in (20, 24, 28)]
+    assert windows_of(corpus, 4, 4).tolist() == [*answers, [32, 33, 34, 35]]
+    assert windows_of(corpus, 4, 4, as_answers=False).flatten().tolist() == list(range(20, 36))
+    with pytest.warns(UserWarning, match="template takes 2 tokens, over half of --length"):
+        assert windows_of(corpus, 1, 3).tolist() == [[20, 21, 22]]
 
 
 def test_windows_are_spread_out_and_start_as_prompts_do(tmp_path, tokenizer):

@@ -11,11 +11,13 @@ from vllm_w4a8.kernels.quant_types import INT8
 from vllm_w4a8.kernels.triton import gptq as kernel
 from vllm_w4a8.kernels.weights import fold, pack_nibbles
 from vllm_w4a8.quantize import gptq, routed
-from vllm_w4a8.quantize.grids import Int4, NvFp4
+from vllm_w4a8.quantize.grids import Int4, NvFp4, ShiftedInt4
 from vllm_w4a8.quantize.moments import Moments
 
 INT4 = Int4(32, torch.bfloat16)
-each_grid = pytest.mark.parametrize("grid", [INT4, NvFp4()], ids=["int4", "nvfp4"])
+each_grid = pytest.mark.parametrize(
+    "grid", [INT4, ShiftedInt4(32, torch.bfloat16), NvFp4()], ids=["int4", "shifted", "nvfp4"]
+)
 
 
 def problem(matrices, rows, size):
@@ -30,13 +32,13 @@ def loss(weight, rounded, hessian):
     return ((weight - rounded) @ hessian * (weight - rounded)).sum((1, 2))
 
 
-def textbook(weight, hessian, scales, grid):
+def textbook(weight, hessian, scales, shifts, grid):
     """Optimal brain surgeon, a column at a time, with an explicit inverse."""
     weight, inverse, steps = weight.double(), hessian.double().inverse(), torch.empty_like(weight)
     for k in hessian.diagonal().argsort(descending=True).tolist():
-        scale = scales[:, k // grid.group_size]
-        steps[:, k] = grid.nearest(weight[:, k] / scale)
-        weight -= torch.outer(weight[:, k] - steps[:, k] * scale, inverse[k] / inverse[k, k])
+        scale, shift = scales[:, k // grid.group_size], shifts[:, k // grid.group_size]
+        steps[:, k] = grid.nearest(weight[:, k] / scale - shift)
+        weight -= torch.outer(weight[:, k] - (steps[:, k] + shift) * scale, inverse[k] / inverse[k, k])
         inverse -= torch.outer(inverse[k], inverse[k] / inverse[k, k])
     return steps
 
@@ -44,9 +46,12 @@ def textbook(weight, hessian, scales, grid):
 @each_grid
 def test_it_is_gptq(grid):
     weight, hessian = problem(3, 40, 80)  # a partial block, and for INT4 a partial group
-    solution = gptq.solve(weight, hessian, grid)
+    solution = gptq.solve(weight, hessian, grid, sweeps=0)
+    scales, shifts = solution.scales.values(), solution.scales.shifts
     for e in range(3):
-        expected = textbook(weight[e], hessian[e], solution.scales.values()[e], grid)
+        expected = textbook(
+            weight[e], hessian[e], scales[e], 0 * scales[e] if shifts is None else shifts[e], grid
+        )
         assert (solution.steps[e] == expected).all(1).float().mean() >= 0.95  # a tie may tip a row
     nearest = gptq.solve(weight, torch.eye(80).repeat(3, 1, 1), grid)
     assert (loss(weight, solution.weight, hessian) < 0.5 * loss(weight, nearest.weight, hessian)).all()
@@ -108,20 +113,39 @@ def test_the_kernel_compiles_for_gpus(monkeypatch, pytestconfig):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_stored_scales_fold_exactly_in_any_shard(dtype):
+@pytest.mark.parametrize("kind", [Int4, ShiftedInt4])
+def test_stored_scales_fold_exactly_in_any_shard(dtype, kind):
     weight, hessian = problem(1, 64, 256)
     weight *= torch.logspace(-6, 1, 64)[:, None] * torch.rand(64, 8).add(0.05).repeat_interleave(32, 1)
     weight[0, 0], weight[0, 1, :32] = 0, 0
-    solution = gptq.solve(weight, hessian, grid := Int4(32, dtype))
+    weight[0, 40].abs_(), weight[0, 41].abs_().neg_()
+    solution = gptq.solve(weight, hessian, grid := kind(32, dtype))
     scales = grid.store(solution.steps, solution.scales)["weight_scale"]
-    assert scales.dtype == dtype and (scales < 0).any() and (scales != 0).all()
+    assert scales.dtype == dtype and (scales < 0).any() == (kind is Int4) and (scales != 0).all()
+    zeros = (8 - (0 * scales if kind is Int4 else solution.scales.shifts)).to(torch.uint8)
     for first, last in (0, 256), (0, 128), (128, 192):
         codes = pack_nibbles(solution.steps[..., first:last] + 8)
-        groups = fold.Groups.cut(codes, scales[..., first // 32 : last // 32], None, last - first, 32, 32)
+        own = slice(first // 32, last // 32)
+        groups = fold.Groups.cut(codes, scales[..., own], zeros[..., own], last - first, 32, 32)
         multipliers, channel_scales = fold.fold(groups)
         served = fold.folded_values(groups.steps(), multipliers, INT8).flatten(-2)
         served = served[..., : last - first] * channel_scales[..., None]
         torch.testing.assert_close(served, solution.weight[..., first:last], rtol=1e-6, atol=0)
+
+
+@each_grid
+def test_sweeps_lower_every_row_s_cost(grid):
+    weight, hessian = problem(2, 40, 80)
+    errors = (weight - gptq.solve(weight, hessian, grid, sweeps).weight for sweeps in range(3))
+    none, one, two = ((error @ hessian * error).sum(-1) for error in errors)
+    assert (two <= 1.0001 * one).all() and (one <= 1.0001 * none).all() and one.sum() < 0.99 * none.sum()
+
+
+def test_zero_points_lower_the_error():
+    weight, hessian = problem(2, 64, 256)
+    grids = Int4(64, torch.bfloat16), ShiftedInt4(64, torch.bfloat16)
+    symmetric, shifted = (loss(weight, gptq.solve(weight, hessian, grid).weight, hessian) for grid in grids)
+    assert (shifted < 0.97 * symmetric).all()
 
 
 def test_a_failed_factorization_rounds_that_matrix_to_nearest():

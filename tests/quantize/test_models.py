@@ -10,10 +10,11 @@ from transformers import AutoTokenizer
 
 from eval.decompress import float_tensors
 from eval.quantizer.nvfp4_nearest import round_to_nearest
+from tests.model_patches.test_architectures import ARCHITECTURES
 from tests.support.engine import engine, prompt_logprobs
 from tests.support.kernels import round_trip
 from tests.support.models import load_reference, reference_logprobs
-from tests.support.plugin import distance, layer_context, model_of, w4a8_engine
+from tests.support.plugin import distance, layer_context, load_model, model_of, w4a8_engine
 from tests.support.quantizer import (
     DEVICE,
     TEMPLATE,
@@ -22,6 +23,7 @@ from tests.support.quantizer import (
     run,
     tensors_of,
     text_tokens,
+    windows_for,
     with_outliers,
     write_source,
 )
@@ -101,7 +103,7 @@ def test_later_layers_calibrate_on_what_the_checkpoint_computes(tmp_path, monkey
         Workspace, "save_state", lambda self, hidden, layers: states.append(hidden.cpu().float())
     )
     run(source, tmp_path / "out", layers="all")
-    windows = torch.tensor(text_tokens(960)).view(10, 96)
+    windows = windows_for(source)
     bodies = float_model(tmp_path / "out").model, load_reference(source).model
     outputs = [body(windows).last_hidden_state.flatten(0, 1) for body in bodies]
     # Far less than quantizing changes. A GPU computes the layers in BF16, and the CPU in float32.
@@ -149,7 +151,7 @@ def test_an_attention_sink_does_not_crowd_out_the_other_tokens(tmp_path, monkeyp
     "architecture, settings",
     [
         ("granitemoe", {}),
-        ("mixtral", dict(static_inputs="fp8", group_size=64)),
+        ("mixtral", dict(static_inputs="fp8", group_size=128, symmetric=True)),
         ("qwen3_moe", dict(static_inputs="int8", layers="all")),
     ],
 )
@@ -162,6 +164,20 @@ def test_the_plugin_serves_it(tmp_path, architecture, settings):
     assert ("static, then per token" in str(summary)) == (settings.get("static_inputs") == "int8")
     assert distance(served, logprobs(float_model(out))) < 0.05
     assert AutoTokenizer.from_pretrained(out).chat_template == TEMPLATE
+
+
+@pytest.mark.parametrize("weights", ["int4", "nvfp4"])
+def test_with_8_bit_attention_it_holds_and_runs_what_rounding_on_load_does(tmp_path, weights):
+    source, out = write_source(tmp_path, "glm4_moe", **ARCHITECTURES["glm4_moe"]), tmp_path / "out"
+    run(source, out, attention_bits=8, weights=weights)
+    assert {"self_attn.o_proj", "mlp.shared_experts.down_proj"} < quantized_leaves(out)
+    with w4a8_engine(out) as llm:
+        served, ours = prompt_logprobs(llm, PROMPT), report(model_of(llm))
+    on_load = report(load_model(source))
+    assert distance(served, logprobs(float_model(out))) < 0.05
+    for kind in "attention", "shared experts":
+        assert ours.layers[kind] == on_load.layers[kind] and next(iter(ours.layers[kind])).startswith("INT8")
+    assert weights == "nvfp4" or ours.bytes_held == on_load.bytes_held
 
 
 def test_smoothing_rescues_static_int8(tmp_path):
@@ -215,15 +231,15 @@ def test_stock_vllm_reads_the_config(tmp_path, weights, form):
     )
 
     source, out = write_source(tmp_path, "mixtral"), tmp_path / "out"
-    run(source, out, weights=weights)
+    run(source, out, weights=weights, attention_bits=8)
     with layer_context(source):
         config = CompressedTensorsConfig.from_config(config_of(out)["quantization_config"])
     layer, prefix = torch.nn.Linear(1, 1), "model.layers.1."
     scheme = config.get_scheme_dict(layer, prefix + "block_sparse_moe.experts.0.w3")
     assert scheme["weights"].num_bits == 4 and scheme["input_activations"] is None
     assert scheme["format"] == form
-    for name in "self_attn.q_proj", "block_sparse_moe.gate":
-        assert config.get_scheme_dict(layer, prefix + name) is None
+    assert config.get_scheme_dict(layer, prefix + "self_attn.q_proj")["weights"].num_bits == 8
+    assert config.get_scheme_dict(layer, prefix + "block_sparse_moe.gate") is None
 
 
 @pytest.mark.gpu

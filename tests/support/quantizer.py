@@ -7,10 +7,13 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, models
+from transformers import AutoTokenizer
 
 from eval.decompress import decompress
 from tests.support.models import load_reference, random_tokens, words, write_model, write_tokenizer
 from vllm_w4a8.quantize import Settings, quantize
+from vllm_w4a8.quantize.calibration import windows_of
+from vllm_w4a8.quantize.corpus import Corpus
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 SIZES = dict(samples=10, length=96)
@@ -67,6 +70,12 @@ def run(model, out, overwrite=False, **settings):
     return quantize(model, out, text, Settings(**(SIZES | settings)), overwrite=overwrite, progress=False)
 
 
+def windows_for(model):
+    """Those that `run` calibrates on."""
+    corpus = Corpus(str(Path(model).parent / "text.txt"), AutoTokenizer.from_pretrained(model), (), "train")
+    return windows_of(corpus, **SIZES)
+
+
 def tensors_of(directory):
     return {key: t for path in Path(directory).glob("*.safetensors") for key, t in load_file(path).items()}
 
@@ -102,7 +111,7 @@ def float_model(checkpoint):
     """A transformers model with the checkpoint's weights, as compressed-tensors expands them."""
     folder = decompress(Path(checkpoint), Path(f"{checkpoint}-float"))
     model, tensors = load_reference(folder), tensors_of(folder)
-    if model.config.model_type == "granitemoe":  # transformers reads its experts only when they are stacked
+    if model.config.model_type in ("granitemoe", "gemma4_text"):  # transformers reads only stacked experts
         for name, module in model.named_modules():
             for e in range(module.num_experts if name.endswith(".experts") else 0):
                 gate, up, down = (

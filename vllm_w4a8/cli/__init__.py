@@ -4,11 +4,18 @@ import argparse
 from collections.abc import Sequence
 
 from .. import __version__
-from . import bench, demo, inspect, quantize, tune
+from . import bench, compare, demo, inspect, quantize, tune
 
 # Each module has a docstring, `add_arguments(parser)` and `run(arguments)`. It imports PyTorch and vLLM
 # only when it runs, so that `--help` answers at once.
-_COMMANDS = {"demo": demo, "inspect": inspect, "bench": bench, "tune": tune, "quantize": quantize}
+_COMMANDS = {
+    "demo": demo,
+    "inspect": inspect,
+    "bench": bench,
+    "tune": tune,
+    "quantize": quantize,
+    "compare": compare,
+}
 
 
 def main(argv: Sequence[str] | None = None) -> None:

@@ -2,19 +2,16 @@
 
 import argparse
 import json
-import multiprocessing
-import os
 import random
 import statistics
 import sys
 import time
-from concurrent.futures import ProcessPoolExecutor
-from concurrent.futures.process import BrokenProcessPool
 from typing import TYPE_CHECKING, Any
 
 from .. import cpu
 from ..errors import NAME
-from .engine import engine_arguments, keep_in_process, shut_down_after
+from ..offline.engine import engine_arguments, shut_down_after
+from ..offline.process import in_new_process
 
 if TYPE_CHECKING:
     from vllm import LLM
@@ -50,36 +47,23 @@ def run(arguments: argparse.Namespace) -> None:
             setattr(arguments, name, defaults[cpu.enabled()])
         elif getattr(arguments, name) < 1:
             raise ValueError(f"--{name.replace('_', '-')} must be at least 1, not {getattr(arguments, name)}")
-    ours = _in_new_process(arguments, NAME)
-    if "failure" in ours:
-        raise ValueError(ours["failure"])
+    ours = in_new_process(_time, arguments, NAME)
+    try:
+        stock = in_new_process(_time, arguments, _STOCK)
+        del stock["device"]
+    except ValueError as error:
+        stock = {"failure": str(error)}
     result = {"model": arguments.model, "device": ours.pop("device")}
-    result |= {name: getattr(arguments, name) for name in _SIZES}
-    result |= {NAME: ours, _STOCK: _in_new_process(arguments, _STOCK)}
-    result[_STOCK].pop("device", None)
+    result |= {name: getattr(arguments, name) for name in _SIZES} | {NAME: ours, _STOCK: stock}
     print(json.dumps(result, indent=1) if arguments.json else _as_text(result))
 
 
-def _in_new_process(arguments: argparse.Namespace, side: str) -> Figures:
-    """So that each engine finds the card empty."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        try:
-            return pool.submit(_time, arguments, side).result()
-        except BrokenProcessPool:
-            return {"failure": "the engine's process ended without a result"}
-
-
 def _time(arguments: argparse.Namespace, side: str) -> Figures:
-    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # vLLM logs there
     print(f"{side}: starting the engine. A first run can take a few minutes.", file=sys.stderr)
-    keep_in_process()
     import torch
     from tqdm import trange
 
-    try:
-        llm = _start(arguments, side)
-    except Exception as error:
-        return {"failure": " ".join(f"{type(error).__name__}: {error}".split())}
+    llm = _start(arguments, side)
     with shut_down_after(llm.llm_engine):
         _round(llm, arguments)  # whatever still has to compile does so now
         rounds = [_round(llm, arguments) for _ in trange(arguments.rounds, desc=side, unit="round")]
@@ -94,10 +78,7 @@ def _start(arguments: argparse.Namespace, side: str) -> "LLM":
 
     length = max(arguments.prompt_tokens, _SHORT_PROMPT + arguments.answer_tokens) + 2
     fixed = ["--skip-tokenizer-init", "--no-enable-prefix-caching", "--max-model-len", str(length)]
-    given = engine_arguments(arguments, fixed)
-    if side == _STOCK:
-        given.quantization = given.quantization_config = None
-        given.additional_config.pop(NAME, None)
+    given = engine_arguments(arguments.model, [*arguments.engine_arguments, *fixed], stock=side == _STOCK)
     return LLM.from_engine_args(given)
 
 

@@ -6,7 +6,7 @@ import time
 from typing import TYPE_CHECKING, Any
 
 from .. import cpu
-from .engine import keep_in_process, shut_down_after
+from ..offline.engine import keep_in_process, shut_down_after
 
 if TYPE_CHECKING:
     from vllm import LLM

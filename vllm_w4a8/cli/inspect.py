@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from .. import cpu
-from .engine import engine_arguments, keep_in_process
+from ..offline.engine import engine_arguments, keep_in_process
 
 if TYPE_CHECKING:
     from ..engine.forecast import Forecast
@@ -68,7 +68,7 @@ def _foresee(arguments: argparse.Namespace) -> tuple["Forecast", dict[str, Any]]
     from ..engine.forecast import forecast
     from ..layers.target import Target
 
-    given = engine_arguments(arguments, ["--skip-tokenizer-init"])
+    given = engine_arguments(arguments.model, [*arguments.engine_arguments, "--skip-tokenizer-init"])
     given.tensor_parallel_size, given.revision = arguments.tensor_parallel_size, arguments.revision
     given.distributed_executor_backend = "mp"  # or vLLM would count this machine's GPUs
     target = Target(supposed, present=False) if supposed else Target.here()

@@ -3,7 +3,7 @@
 import argparse
 from typing import TYPE_CHECKING
 
-from .engine import engine_arguments, keep_in_process, shut_down_after
+from ..offline.engine import engine_arguments, keep_in_process, shut_down_after
 
 if TYPE_CHECKING:
     from torch import nn
@@ -40,7 +40,9 @@ def _load_layers(arguments: argparse.Namespace) -> "dict[LayerFormats, int]":
 
     lean = f"""--enforce-eager --skip-tokenizer-init --max-model-len 128 --max-num-seqs 1
         --kv-cache-memory-bytes {2**30} --gpu-memory-utilization 0.1"""
-    engine = LLMEngine.from_engine_args(engine_arguments(arguments, lean.split()))
+    engine = LLMEngine.from_engine_args(
+        engine_arguments(arguments.model, [*arguments.engine_arguments, *lean.split()])
+    )
     with shut_down_after(engine):
         return {layer: top_k for rank in engine.apply_model(tunable_layers) for layer, top_k in rank.items()}
 

@@ -3,33 +3,27 @@
 import warnings
 from collections.abc import Generator
 from contextlib import closing
+from itertools import cycle
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ..generation.prompts import Prompt, tokens_of
 from .corpus import Corpus
 
 _POOL = 16  # windows are spread over this many times their number, so that they cover many documents
 _LEAST_SAMPLES = 8  # where the data do not suffice for those that were asked for
+_REQUESTS = ("Go on.", "Write the next part.", "Please continue from where you stopped.")
 _FIRST_TOKENS = 1 / 16  # at most, of the tokens in the windows
 
 
-def read_windows(
-    source: str,
-    tokenizer: Any,
-    samples: int,
-    length: int,
-    columns: tuple[str, ...] = (),
-    split: str = "train",
-) -> Tensor:
-    """Token ids [samples or fewer, length], as the quantizer takes them from a file, folder or data set."""
-    return windows_of(Corpus(str(source), tokenizer, columns, split), samples, length)
+def windows_of(corpus: Corpus, samples: int, length: int, as_answers: bool = True) -> Tensor:
+    """Documents are packed end to end, so nothing is padded.
 
-
-def windows_of(corpus: Corpus, samples: int, length: int) -> Tensor:
-    """Documents are packed end to end, so nothing is padded."""
-    start = _start(corpus.tokenizer)
+    `as_answers`, most windows are the assistant's turn in the model's chat template, if it has one.
+    """
+    start = prompt_start(corpus.tokenizer)
     width = length - len(start)
     tokens = _pool(corpus, _POOL * samples * width, width)
     available = len(tokens) // width
@@ -42,7 +36,28 @@ def windows_of(corpus: Corpus, samples: int, length: int) -> Tensor:
         warnings.warn(f"{corpus.source} has tokens for only {available} of {samples} samples", stacklevel=1)
         samples = available
     firsts = (index * available // samples * width for index in range(samples))
-    return torch.tensor([start + tokens[first : first + width] for first in firsts])
+    openings = _chat_openings(corpus.tokenizer, length) if as_answers else []
+    openings.append(start)  # as a completion's prompt
+    return torch.tensor(
+        [
+            (opening + tokens[first : first + width])[:length]
+            for opening, first in zip(cycle(openings), firsts)
+        ]
+    )
+
+
+def _chat_openings(tokenizer: Any, length: int) -> list[list[int]]:
+    """A user's turn and the start of the assistant's, for each request."""
+    if not tokenizer.chat_template:
+        return []
+    openings = [tokens_of(Prompt(request), tokenizer) for request in _REQUESTS]
+    if (longest := max(map(len, openings))) > length // 2:
+        warnings.warn(
+            f"the chat template takes {longest} tokens, over half of --length, so it is left out",
+            stacklevel=1,
+        )
+        return []
+    return openings
 
 
 def first_tokens(windows: Tensor, tokenizer: Any) -> Tensor:
@@ -52,11 +67,11 @@ def first_tokens(windows: Tensor, tokenizer: Any) -> Tensor:
     errors can prevent that. The layers see other inputs there than anywhere else, and a window has only one.
     """
     tokens, counts = windows.unique(return_counts=True)
-    count = 0 if _start(tokenizer) else int(windows.numel() * _FIRST_TOKENS)
+    count = 0 if prompt_start(tokenizer) else int(windows.numel() * _FIRST_TOKENS)
     return tokens[counts.argsort(descending=True, stable=True)[:count], None]
 
 
-def _start(tokenizer: Any) -> list[int]:
+def prompt_start(tokenizer: Any) -> list[int]:
     """What the tokenizer puts before every prompt."""
     start = tokenizer("a").input_ids[:1]
     return start if start == [tokenizer.bos_token_id] else []

@@ -3,6 +3,8 @@
 import json
 from typing import Any
 
+from ..generation.prompts import templated
+
 Message = dict[str, Any]
 
 _ROLES = {"human": "user", "gpt": "assistant", "bot": "assistant", "model": "assistant"}
@@ -57,7 +59,7 @@ def render(messages: list[Message], tools: Any, tokenizer: Any) -> str:
     errors = []
     for form in [_with_parsed_calls(each) for each in messages], messages:
         try:
-            return tokenizer.apply_chat_template(form, tools=tools or None, tokenize=False)
+            return templated(tokenizer, form, tools=tools or None)
         except (jinja2.TemplateError, TypeError) as error:
             errors.append(error)
     raise ValueError(f"the model's chat template refuses these messages: {errors[0]}") from errors[0]

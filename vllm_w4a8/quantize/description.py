@@ -7,7 +7,7 @@ import compressed_tensors
 from compressed_tensors.quantization import QuantizationArgs, QuantizationConfig, QuantizationScheme
 from torch import nn
 
-from .grids import Grid
+from .grids import Grid, Int4
 from .model import Model
 from .plan import Step
 from .static_inputs import scales_intermediates
@@ -22,7 +22,7 @@ def quantization_config(
     """
     stored, leaves = model.architecture.stored, model.architecture.projections
     targets: dict[bool, set[str]] = {}
-    ignore = ["lm_head"]
+    ignore, in_bytes = ["lm_head"], set()
     for index, (skeleton, layer) in enumerate(zip(model.skeletons, steps, strict=True)):
         for step in layer:
             tails = {bool(static and step.norm): ""}
@@ -32,7 +32,7 @@ def quantization_config(
                 tails = {is_static: rf"\.\d+\.({'|'.join(part)})" for is_static, part in parts.items()}
             for is_static, tail in tails.items():
                 patterns = {rf"re:.*layers\.\d+\.{re.escape(stored(name))}{tail}$" for name in step.names}
-                targets.setdefault(is_static, set()).update(patterns)
+                (in_bytes if step.bits == 8 else targets.setdefault(is_static, set())).update(patterns)
         chosen = {name for step in layer for name in step.names}
         linears = (name for name, module in skeleton.named_modules() if isinstance(module, nn.Linear))
         ignore += [model.prefix(index) + stored(name) for name in linears if name not in chosen]
@@ -48,7 +48,12 @@ def quantization_config(
         )
         for number, (is_static, patterns) in enumerate(sorted(targets.items()))
     }
+    if in_bytes:
+        weights = QuantizationArgs(num_bits=8, type="int", strategy="channel")
+        scheme = QuantizationScheme(targets=sorted(in_bytes), weights=weights, format=Int4.format)
+        groups[f"group_{len(groups)}"] = scheme
+    form = grid.format if {group.format for group in groups.values()} == {grid.format} else "mixed-precision"
     config = QuantizationConfig(
-        config_groups=groups, format=grid.format, quantization_status="compressed", ignore=ignore
+        config_groups=groups, format=form, quantization_status="compressed", ignore=ignore
     )
     return config.model_dump(mode="json") | {"version": compressed_tensors.__version__}

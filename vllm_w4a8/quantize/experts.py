@@ -15,11 +15,12 @@ from torch import Tensor
 from ..kernels.utils import ceil_div
 from . import gptq
 from .grids import Grid
-from .model import Layer
+from .layer import Calls
 from .moments import Moments, peaks_of
 from .results import Result, tally
 from .routed import Batch, Tile, batches
 from .static_inputs import input_scales, scales_intermediates
+from .structure import activate, first_stack
 
 _CPU_BYTES = 2**29  # for the experts that are solved at once; a GPU gives a quarter of its memory
 # Each of a token's experts fits the whole gap on its own, and takes this much of its fit, over top_k.
@@ -29,33 +30,39 @@ _LARGEST_GAP, _LARGEST_STATE = 3.0, 4.0  # times the median token's, so that a f
 _POOLED_ROWS = 2**14  # converted to float32 at once
 
 
+@dataclass(frozen=True)
+class Problem:
+    """Once the experts have added their output to `output` [T, hidden], it should be near `wanted`."""
+
+    experts: Any
+    calls: Calls
+    output: Tensor
+    wanted: Tensor
+    states: Tensor  # what the unquantized layer makes of the tokens
+
+
 def quantize_experts(
-    layer: Layer,
-    name: str,
-    wanted: Tensor,
+    problem: Problem,
     stored: str,
     leaves: tuple[str, str, str],
     grid: Grid,
     static: str | None,
     result: Result,
 ) -> None:
-    """Round the experts `name`, and take the layer's tokens to its output, which should be near `wanted`.
-
-    The checkpoint calls an expert's gate, up and down `stored.EXPERT.LEAF`.
-    """
-    experts: Any = layer.module.get_submodule(name)
+    """The checkpoint calls an expert's gate, up and down `stored.EXPERT.LEAF`."""
+    experts, (x, ids, gains) = problem.experts, problem.calls
     count, hidden, width = experts.down_proj.shape
-    x, ids, gains = layer.advance_without(name)
+    parts = leaves if first_stack(experts) == "gate_up_proj" else leaves[1:]
     groups = batches(ids, gains, count, _batch_size(count, hidden, width, x.device))
-    rounding = _Rounding(experts, groups, _importance(wanted), stored, leaves, grid, result)
-    gap = wanted.to(torch.float32, copy=True).sub_(layer.hidden)
+    rounding = _Rounding(experts, groups, _importance(problem.states), stored, parts, grid, result)
+    gap = problem.wanted.to(torch.float32, copy=True).sub_(problem.output)
     intermediates = rounding.gate_up(x, gap)
     share = min(_MOST_CORRECTION, _CORRECTION / ids.shape[1])
-    peaks = rounding.down(intermediates, gap, share, layer.hidden)
+    peaks = rounding.down(intermediates, gap, share, problem.output)
     if static:
         shared = input_scales(peaks_of(x).amax()[None], static).expand(count, 1)
         down = [input_scales(peaks, static)] if scales_intermediates(static) else []
-        for part, scales in enumerate((shared, shared, *down)):
+        for part, scales in enumerate([shared] * (len(parts) - 1) + down):
             result.add(rounding.names(range(count), part), "input_scale", scales)
 
 
@@ -67,7 +74,7 @@ class _Rounding:
     groups: list[Batch]
     importance: Tensor  # [T]
     stored: str
-    leaves: tuple[str, str, str]
+    leaves: tuple[str, ...]  # any gate, up and down
     grid: Grid
     result: Result
 
@@ -78,15 +85,16 @@ class _Rounding:
         """Returns each batch's intermediates, and takes what the unrounded down makes of them from `gap`."""
         _, hidden, width = self.experts.down_proj.shape
         pooled = Moments(1, hidden, x.device)
-        for rows, weights in zip(x.split(_POOLED_ROWS), self.importance.split(_POOLED_ROWS), strict=True):
-            pooled.add(rows.float()[None], weights[None])
+        for some, weights in zip(x.split(_POOLED_ROWS), self.importance.split(_POOLED_ROWS), strict=True):
+            pooled.add(some.float()[None], weights[None])
         tallies, intermediates = [], []
         for batch in self.groups:
-            weight = self.experts.gate_up_proj[batch.experts]
+            weight = self.experts.get_parameter(first_stack(self.experts))[batch.experts]
             moments = self._moments(batch, batch.tiles(x), hidden)
             solution = gptq.solve(weight, moments.hessian(pooled), self.grid)
-            self.result.store(self.names(batch.members, 0), solution, self.grid, slice(width))
-            self.result.store(self.names(batch.members, 1), solution, self.grid, slice(width, None))
+            for part in range(len(self.leaves) - 1):
+                rows = slice(part * width, (part + 1) * width)
+                self.result.store(self.names(batch.members, part), solution, self.grid, rows)
             tallies.append(tally(moments, weight, solution))
             intermediates.append(list(_intermediates(self.experts, batch.tiles(x), solution.weight)))
             del moments, solution
@@ -114,7 +122,7 @@ class _Rounding:
                 cross[: len(tile.rows)].baddbmm_(tile.weighted().mT, gap[tile.tokens])
             weight = self.experts.down_proj[batch.experts] + moments.fit(cross)
             solution = gptq.solve(weight, moments.hessian(), self.grid)
-            self.result.store(self.names(batch.members, 2), solution, self.grid)
+            self.result.store(self.names(batch.members, -1), solution, self.grid)
             tallies.append(tally(moments, weight, solution))
             peaks[batch.experts] = moments.peaks.amax(1)
             _add_outputs(total, tiles, solution.weight)
@@ -148,8 +156,8 @@ def _limit(sizes: Tensor, most: float) -> Tensor:
 
 def _intermediates(experts: Any, tiles: Iterable[Tile], gate_up: Tensor) -> Iterator[Tile]:
     for tile in tiles:
-        gate, up = (tile.rows.float() @ gate_up[: len(tile.rows)].mT).chunk(2, -1)
-        yield replace(tile, rows=(experts.act_fn(gate) * up).to(tile.rows.dtype))
+        products = tile.rows.float() @ gate_up[: len(tile.rows)].mT
+        yield replace(tile, rows=activate(experts, products).to(tile.rows.dtype))
 
 
 def _add_outputs(total: Tensor, tiles: list[Tile], down: Tensor) -> None:

@@ -6,7 +6,6 @@ form of Chee et al. (2023). Nothing here waits for the device.
 """
 
 from dataclasses import dataclass
-from functools import partial
 
 import torch
 from torch import Tensor
@@ -23,36 +22,55 @@ class Solution:
     failed: Tensor  # bool [E]: the Hessian did not factorize, so the matrix was rounded to nearest
 
 
-def solve(weight: Tensor, hessian: Tensor, grid: Grid) -> Solution:
+def solve(weight: Tensor, hessian: Tensor, grid: Grid, sweeps: int = 1) -> Solution:
     """Round `weight` [E, N, K] to the grid, for inputs with the damped second moments `hessian` [E, K, K].
 
     Columns are taken from the largest input to the smallest. Groups and scales are fixed beforehand, so the
-    order leaves no trace in the checkpoint.
+    order leaves no trace in the checkpoint. Then each of the `sweeps` rounds every column again, knowing all
+    the others' errors. That is coordinate descent, and it never raises the cost.
     """
     weight = weight.float()
     order, feedback, costs, failed = _factorize(hessian)
-    places = order.argsort()
-    scales = grid.search(weight, costs.gather(1, places))
+    scales = grid.search(weight, costs.gather(1, order.argsort()))
     values = scales.values()
-    by_group = values.mT.contiguous()
+
+    def by_column(of_groups: Tensor) -> Tensor:
+        return of_groups.repeat_interleave(grid.group_size, -1)[..., : weight.shape[-1]]
+
+    # A shift moves a column's target and its rounded value alike, so the loop need not know of it.
+    if scales.shifts is not None:
+        weight = weight - by_column(scales.shifts * values)
     batch = torch.arange(len(weight), device=weight.device)[:, None]
     errors = weight.mT.contiguous()[batch, order]  # a column holds its weights until it is rounded
-    steps = torch.empty_like(errors)
-    round_block = (
-        partial(round_columns, grid=grid)
-        if weight.is_cpu
-        else partial(kernel.round_columns, element=grid.element)
-    )
-    for first in range(0, weight.shape[-1], kernel.BLOCK):
-        block = slice(first, first + kernel.BLOCK)
-        targets = torch.baddbmm(
-            errors[:, block], feedback[:, :first, block].mT, errors[:, :first]
-        ).contiguous()
-        round_block(targets, errors, by_group[batch, order[:, block] // grid.group_size], feedback, first)
-        steps[batch, order[:, block]] = targets
-    steps = steps.mT.contiguous()
-    rounded = values.repeat_interleave(grid.group_size, -1)[..., : weight.shape[-1]] * steps
-    return Solution(steps, scales, rounded, failed)
+    sizes, steps = values.mT.contiguous()[batch, order // grid.group_size], torch.empty_like(errors)
+
+    def round_block(targets: Tensor, before: Tensor, block: slice) -> None:
+        arguments = (
+            (targets := targets.contiguous()),
+            before,
+            sizes[:, block].contiguous(),
+            feedback,
+            block.start,
+        )
+        round_columns(*arguments, grid) if weight.is_cpu else kernel.round_columns(*arguments, grid.element)
+        steps[:, block] = targets
+
+    blocks = [slice(first, first + kernel.BLOCK) for first in range(0, weight.shape[-1], kernel.BLOCK)]
+    for block in blocks:
+        done = slice(block.start)
+        round_block(
+            torch.baddbmm(errors[:, block], feedback[:, done, block].mT, errors[:, done]), errors, block
+        )
+    feedback = _reordered(hessian, order)
+    feedback.div_(feedback.diagonal(dim1=1, dim2=2)[:, None].clone()).masked_fill_(failed[:, None, None], 0)
+    for _ in range(sweeps):
+        changes = steps * sizes  # a column holds its rounded values until it is rounded again
+        for block in blocks:
+            round_block(torch.baddbmm(changes[:, block], feedback[:, :, block].mT, errors), changes, block)
+            errors[:, block] += changes[:, block]
+    steps = steps[batch, order.argsort()].mT.contiguous()
+    shifted = steps if scales.shifts is None else by_column(scales.shifts).add(steps)
+    return Solution(steps, scales, by_column(values) * shifted, failed)
 
 
 def round_columns(
@@ -68,14 +86,15 @@ def round_columns(
 
 def _factorize(hessian: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """The order of the columns, U and D in that order, and which matrices failed and got the identity."""
-    size = hessian.shape[-1]
     rising = hessian.diagonal(dim1=1, dim2=2).argsort(stable=True)
-    batch = torch.arange(len(hessian), device=hessian.device)[:, None]
     # The Cholesky factor in the opposite order, read backwards, is upper triangular.
-    lower, info = torch.linalg.cholesky_ex(
-        hessian[batch, rising].gather(2, rising[:, None].expand(-1, size, -1))
-    )
+    lower, info = torch.linalg.cholesky_ex(_reordered(hessian, rising))
     failed = (info != 0) | ~lower.sum((1, 2)).isfinite()
     upper = lower.flip(1, 2).masked_fill_(failed[:, None, None], 0).contiguous()
     pivots = upper.diagonal(dim1=1, dim2=2).masked_fill(failed[:, None], 1)
     return rising.flip(1), upper.div_(pivots[:, None]), pivots.square(), failed
+
+
+def _reordered(hessian: Tensor, order: Tensor) -> Tensor:
+    batch = torch.arange(len(hessian), device=hessian.device)[:, None]
+    return hessian[batch, order].gather(2, order[:, None].expand(-1, order.shape[1], -1))

@@ -11,17 +11,29 @@ from compressed_tensors.quantization import QuantizationArgs, preset_name_to_sch
 from torch import Tensor
 
 from ..kernels.quant_types import FP4, FP8, INT4, Element
+from ..kernels.weights.rtn import zero_points
 
 # Weights searched at once: what a CPU's cache holds, and enough to hide a GPU's launches.
 _CPU_CHUNK, _GPU_CHUNK = 2**17, 2**26
+_SPAN = 15.4  # steps in a group's range. Past 15, its ends are clipped
+_LARGEST_FOLDED = 116  # units in a row's largest weight, so that larger scales than its own fit INT8 too
 
 
 @dataclass(frozen=True)
 class Scales:
-    """A group's scale is `groups` [E, N, G] over its matrix's `divisors` [E]."""
+    """A group's scale is `groups` [E, N, G] over its matrix's `divisors` [E].
+
+    A weight is its scale times its step plus its group's shift, a whole number.
+    """
 
     groups: Tensor
     divisors: Tensor
+    shifts: Tensor | None = None
+
+    def of_rows(self, rows: slice) -> "Scales":
+        return Scales(
+            self.groups[:, rows], self.divisors, None if self.shifts is None else self.shifts[:, rows]
+        )
 
     def values(self) -> Tensor:
         return self.groups / self.divisors[:, None, None]
@@ -67,16 +79,18 @@ class Int4:
         groups = _grouped(weight, self.group_size)
         low, high = groups.amin(-1), groups.amax(-1)
         wanted = -torch.where(high > -low, high, low) / 8
-        smallest = 2.0**-21 if self.dtype == torch.float16 else 2.0**-100
-        mantissa, exponent = torch.frexp((wanted.abs().amax(-1, keepdim=True) / 16).clamp(min=smallest))
-        unit = torch.ldexp((mantissa * 16).ceil() / 16, exponent)
+        unit = self._unit(wanted.abs().amax(-1, keepdim=True) / 16)
         signed_unit, top = torch.where(wanted < 0, -unit, unit), torch.where(wanted < 0, 15.0, 16.0)
         nearest = (wanted / signed_unit).round()
         candidates = (
             (nearest + shift).clamp(min=1).minimum(top) * signed_unit for shift in (0, 1, -1, -2, -3)
         )
-        best = _best(groups, importance, candidates, self.nearest)
+        best, _ = _best(groups, importance, candidates, self.nearest)
         return Scales(best, weight.new_ones(len(weight)))
+
+    def _unit(self, least: Tensor) -> Tensor:
+        mantissa, exponent = torch.frexp(least.clamp(min=smallest_scale(self.dtype)))
+        return torch.ldexp((mantissa * 16).ceil() / 16, exponent)
 
     def arguments(self) -> QuantizationArgs:
         return QuantizationArgs(num_bits=4, type="int", strategy="group", group_size=self.group_size)
@@ -89,6 +103,30 @@ class Int4:
             "weight_scale": scales.groups.to(self.dtype),
             "weight_shape": torch.tensor(steps.shape[1:]).expand(len(steps), 2),
         }
+
+
+@dataclass(frozen=True)
+class ShiftedInt4(Int4):
+    """With a zero point, which centres the steps on a group's range. Scales are positive."""
+
+    def search(self, weight: Tensor, importance: Tensor) -> Scales:
+        groups = _grouped(weight, self.group_size)
+        low, high = groups.amin(-1).clamp(max=0), groups.amax(-1).clamp(min=0)
+        unit = self._unit(torch.maximum(high, -low).amax(-1, keepdim=True) / _LARGEST_FOLDED)
+        nearest = ((high - low) / _SPAN / unit).round()
+        multiples = torch.stack([nearest + more for more in (0, 1, -1)]).clamp_(1, 15)
+        shifts = 8 - zero_points((low + high) / 2 / unit, multiples)
+        best, shift = _best(groups, importance, multiples * unit, self.nearest, shifts)
+        return Scales(best, weight.new_ones(len(weight)), shift)
+
+    def arguments(self) -> QuantizationArgs:
+        fields = {"strategy": "group", "group_size": self.group_size, "symmetric": False}
+        return QuantizationArgs(num_bits=4, type="int", **fields)
+
+    def store(self, steps: Tensor, scales: Scales) -> dict[str, Tensor]:
+        assert scales.shifts is not None
+        zeros = pack_to_int32(scales.shifts.mT.flatten(0, 1).neg().to(torch.int8), 4)  # along the rows
+        return super().store(steps, scales) | {"weight_zero_point": zeros.unflatten(0, (len(steps), -1)).mT}
 
 
 @dataclass(frozen=True)
@@ -113,7 +151,8 @@ class NvFp4:
             return (scales * divisors).clamp(2.0**-9, FP8.largest).to(FP8.dtype).float()
 
         candidates = (stored(extremes / reach) / divisors for reach in (6, 6.5, 5.5, 5, 4.4, 4))
-        return Scales(stored(_best(groups, importance, candidates, self.nearest)), divisors.flatten())
+        best, _ = _best(groups, importance, candidates, self.nearest)
+        return Scales(stored(best), divisors.flatten())
 
     def arguments(self) -> QuantizationArgs:
         return preset_name_to_scheme("NVFP4A16", []).weights
@@ -126,6 +165,11 @@ class NvFp4:
         }
 
 
+def smallest_scale(dtype: torch.dtype) -> float:
+    """It still has four significant bits."""
+    return 2.0**-21 if dtype == torch.float16 else 2.0**-100
+
+
 def _grouped(x: Tensor, size: int) -> Tensor:
     """[..., K] as [..., G, size]. The zeros that fill a partial group round exactly."""
     if x.shape[-1] % size:
@@ -134,15 +178,26 @@ def _grouped(x: Tensor, size: int) -> Tensor:
 
 
 def _best(
-    groups: Tensor, importance: Tensor, candidates: Iterable[Tensor], nearest: Callable[[Tensor], Tensor]
-) -> Tensor:
-    """For each of `groups` [E, N, G, size], the candidate scale [E, N, G] with the least weighted error."""
+    groups: Tensor,
+    importance: Tensor,
+    candidates: Iterable[Tensor],
+    nearest: Callable[[Tensor], Tensor],
+    shifts: Tensor | None = None,
+) -> tuple[Tensor, Tensor | None]:
+    """For each of `groups` [E, N, G, size], the candidate scale [E, N, G] with the least weighted error.
+
+    Also its shift, if the candidates have `shifts`.
+    """
     scales, costs = torch.stack(list(candidates)), _grouped(importance, groups.shape[-1])[:, None]
     errors = torch.empty_like(scales)
     step = max(1, (_CPU_CHUNK if groups.is_cpu else _GPU_CHUNK) // groups[:, 0].numel())
     for first in range(0, groups.shape[1], step):
         rows = slice(first, first + step)
         part = groups[:, rows].contiguous()
-        for scale, error in zip(scales[:, :, rows, :, None], errors[:, :, rows], strict=True):
-            error.copy_(nearest(part / scale).mul_(scale).sub_(part).square_().mul_(costs).sum(-1))
-    return scales.gather(0, errors.min(0, keepdim=True).indices)[0]
+        for index, scale in enumerate(scales[:, :, rows, :, None]):
+            moved = part if shifts is None else part.addcmul(shifts[index, :, rows, :, None], scale, value=-1)
+            errors[index, :, rows] = (
+                nearest(moved / scale).mul_(scale).sub_(moved).square_().mul_(costs).sum(-1)
+            )
+    best = errors.min(0, keepdim=True).indices
+    return scales.gather(0, best)[0], None if shifts is None else shifts.gather(0, best)[0]

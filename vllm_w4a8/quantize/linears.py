@@ -1,10 +1,11 @@
 """Calibrates and rounds dense linears."""
 
 import torch
+from compressed_tensors.compressors.pack_quantized.helpers import pack_to_int32
 
 from . import gptq
-from .grids import Grid
-from .model import Layer
+from .grids import Grid, smallest_scale
+from .layer import Layer
 from .moments import Moments
 from .plan import Step
 from .results import Result, tally
@@ -31,3 +32,15 @@ def quantize_linears(
             result.add([name], "input_scale", input_scales(moments.peaks.amax(1), static))
         result.report(name, [tally(moments, part[None], solution, rows)])
         part.copy_(solution.weight[0, rows])
+
+
+def round_to_bytes(layer: Layer, step: Step, stored: list[str], dtype: torch.dtype, result: Result) -> None:
+    """To the nearest INT8, with a scale of this type for each row. They are left holding the result."""
+    for name, key in zip(step.names, stored, strict=True):
+        weight = layer.module.get_parameter(f"{name}.weight").data
+        scales = (weight.float().abs().amax(1, keepdim=True) / 127).clamp(min=smallest_scale(dtype)).to(dtype)
+        steps = (weight.float() / scales).round_().clamp_(-127, 127)
+        tensors = {"packed": pack_to_int32(steps.to(torch.int8), 8), "scale": scales}
+        for leaf, tensor in (tensors | {"shape": torch.tensor(weight.shape)}).items():
+            result.add([key], f"weight_{leaf}", tensor[None])
+        weight.copy_(steps * scales)

@@ -3,7 +3,6 @@
 import copy
 import re
 from collections import defaultdict
-from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -13,15 +12,13 @@ from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig
 
 from ..architectures import NAMINGS, Naming
 from ..checkpoints.scheme import is_wide_float
+from .layer import Arguments, Layer, Reached
 from .source import Source
-from .structure import check_body, embedding_scale, experts_add_up, unfit
+from .structure import check_body, embedding_scale, unfit
 
 _CPU_TOKENS, _GPU_TOKENS = 2**11, 2**14  # in one forward pass
 _MOST_SEQUENCES = 256  # in one, because linear attention keeps a large state for each
-_CHECKED_TOKENS = 32
-_EMBEDDING = re.compile(r"(model\.(?:language_model\.)?|language_model\.model\.|)embed_tokens\.weight")
-
-Arguments = dict[str, Any]  # of a decoder layer, beside its input
+_ROOTS = ("model.", "model.language_model.", "language_model.model.", "backbone.", "")  # of the decoder
 
 
 class Model:
@@ -33,12 +30,14 @@ class Model:
         self.config = AutoConfig.from_pretrained(source.folder, trust_remote_code=False).get_text_config()
         if type(self.config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
             unfit(kind, "they are no decoders")
-        match = next(filter(None, map(_EMBEDDING.fullmatch, source.files)), None)
-        if not match:
-            unfit(kind, f"{source.folder} has no tensor embed_tokens.weight")
-        self._root = match[1]
-        ((_, embedding),) = source.read([f"{self._root}embed_tokens.weight"])
-        self.stored_dtype, self.vocabulary = embedding.dtype, len(embedding)
+        tables = (
+            (root, f"{root}{name}.weight") for name in ("embed_tokens", "embeddings") for root in _ROOTS
+        )
+        self._root, self._table = next((pair for pair in tables if pair[1] in source.files), None) or unfit(
+            kind, f"{source.folder} has no tensor embed_tokens.weight"
+        )
+        header = source.headers[self._table]
+        self.stored_dtype, self.vocabulary = header.dtype, header.shape[0]
         # Most CPUs multiply 16-bit floats far more slowly.
         self._dtype = torch.float32 if device.type == "cpu" else self.stored_dtype
         try:
@@ -50,10 +49,10 @@ class Model:
             unfit(kind, str(error).partition(". ")[0])
         self._body = model.base_model.eval()
         check_body(kind, self._body)
-        self._embedding_scale = embedding_scale(kind, self._body.embed_tokens)
+        self._embedding_scale = embedding_scale(kind, self._body.get_input_embeddings())
         self.skeletons: list[nn.Module] = list(self._body.layers)  # on the meta device
         self._passes: list[torch.Size] = []
-        self._body.layers = nn.ModuleList(_Recorder() for _ in self.skeletons)
+        self._body.layers = nn.ModuleList(_Recorder(skeleton) for skeleton in self.skeletons)
         if hasattr(self._body, "rotary_emb"):
             self._body.rotary_emb = type(self._body.rotary_emb)(self.config).to(device)
         self._find_naming()
@@ -95,7 +94,7 @@ class Model:
         if module.endswith("experts"):
             gate, up, down = self.architecture.projections
             count = len(self.skeletons[index].get_parameter(name))
-            parts = (down,) if leaf == "down_proj" else (gate, up)
+            parts = {"down_proj": (down,), "up_proj": (up,)}.get(leaf, (gate, up))
             keys = [f"{prefix}{stored(module)}.{e}.{part}.weight" for e in range(count) for part in parts]
         if missing := [key for key in keys if key not in self.source.files]:
             raise ValueError(f"{self.source.folder} has no tensor {missing[0]}")
@@ -113,7 +112,7 @@ class Model:
         ]
         if (largest := max(ids.max() for ids in passes)) >= self.vocabulary:
             raise ValueError(f"the tokenizer gives token {largest}, and the model has {self.vocabulary}")
-        ((_, embedding),) = self.source.read([f"{self._root}embed_tokens.weight"])
+        ((_, embedding),) = self.source.read([self._table])
         self._passes = [ids.shape for ids in passes]
         inputs = (embedding[ids].to(self.device, self._dtype) * self._embedding_scale for ids in passes)
         return torch.cat([self._record(x).flatten(0, 1) for x in inputs])
@@ -124,7 +123,7 @@ class Model:
         for recorder in self._body.layers:
             recorder.seen, recorder.count = seen, len(self.skeletons)
         try:
-            with suppress(_Reached):
+            with suppress(Reached):
                 self._body(inputs_embeds=embeddings, use_cache=False)
         except (NotImplementedError, RuntimeError, TypeError, ValueError) as error:
             if isinstance(error, torch.OutOfMemoryError):
@@ -160,84 +159,20 @@ class Model:
         return Layer(module, hidden, [(shape, arguments[shape]) for shape in self._passes])
 
 
-class Layer:
-    """One decoder layer and the calibration tokens [T, hidden] as they reach it."""
-
-    def __init__(self, module: nn.Module, hidden: Tensor, passes: list[tuple[torch.Size, Arguments]]) -> None:
-        self.module, self.hidden, self._passes = module, hidden, passes
-
-    def _inputs(self, hidden: Tensor) -> Iterator[tuple[Tensor, Arguments]]:
-        parts = hidden.split([shape.numel() for shape, _ in self._passes])
-        for part, (shape, arguments) in zip(parts, self._passes, strict=True):
-            yield part.view(*shape, -1), arguments
-
-    def inputs_of(self, name: str) -> Iterator[Tensor]:
-        """A linear's input [T, K] in each forward pass. The layer runs only as far as that linear."""
-        seen: list[Tensor] = []
-
-        def stop(module: nn.Module, arguments: tuple[Tensor, ...]) -> None:
-            seen.append(arguments[0].flatten(0, -2))
-            raise _Reached
-
-        with self.module.get_submodule(name).register_forward_pre_hook(stop):
-            for x, arguments in self._inputs(self.hidden):
-                with suppress(_Reached):
-                    self.module(x, **arguments)
-                yield seen.pop()
-
-    def advance(self, hidden: Tensor | None = None) -> None:
-        """Replace the tokens, or others of the same shape, by the layer's output."""
-        for x, arguments in self._inputs(self.hidden if hidden is None else hidden):
-            x.copy_(self.module(x, **arguments))
-
-    def adds_its_experts(self, name: str) -> bool:
-        """Whether `advance_without` holds for this layer, going by the first forward pass."""
-        tokens = self.hidden[: self._passes[0][0].numel()]
-        whole, without = (Layer(self.module, tokens.clone(), self._passes[:1]) for _ in range(2))
-        whole.advance()
-        calls = tuple(part[:_CHECKED_TOKENS] for part in without.advance_without(name))
-        outputs = (layer.hidden[:_CHECKED_TOKENS] for layer in (without, whole))
-        return experts_add_up(self.module.get_submodule(name), calls, *outputs)
-
-    def advance_without(self, name: str) -> tuple[Tensor, Tensor, Tensor]:
-        """Advance with the routed experts left out. Returns their inputs [T, K], ids and gains [T, top_k].
-
-        The layer's true output is then the tokens plus each chosen expert's output times its gain.
-        """
-        experts, absent = self.module.get_submodule(name), _AbsentExperts()
-        self.module.set_submodule(name, absent)
-        self.advance()
-        self.module.set_submodule(name, experts)
-        x, ids, weights = (torch.cat(parts) for parts in zip(*absent.calls, strict=True))
-        return x, ids, weights.float() * getattr(self.module, "residual_multiplier", 1.0)
-
-
-class _AbsentExperts(nn.Module):
-    def __init__(self) -> None:
-        super().__init__()
-        self.calls: list[tuple[Tensor, Tensor, Tensor]] = []
-
-    def forward(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
-        self.calls.append((x, ids, weights))
-        return torch.zeros_like(x)
-
-
-class _Reached(Exception):
-    pass
-
-
 class _Recorder(nn.Module):
     """Stands in a layer's place, and keeps its masks and positions. Only a pass's shape changes them."""
 
-    def __init__(self) -> None:
+    def __init__(self, skeleton: nn.Module) -> None:
         super().__init__()
+        # The decoder may read a layer's type, to choose its mask.
+        vars(self).update((key, value) for key, value in vars(skeleton).items() if isinstance(value, str))
         self.arguments: dict[torch.Size, Arguments] = {}
         self.seen: list[Tensor] = []  # the inputs of all layers in this pass
         self.count = 0  # of layers
 
-    def forward(self, hidden: Tensor, **arguments: Any) -> Tensor:
-        self.arguments[hidden.shape[:2]] = arguments
+    def forward(self, hidden: Tensor, *positional: Any, **named: Any) -> Tensor:
+        self.arguments[hidden.shape[:2]] = positional, named
         self.seen.append(hidden)
         if len(self.seen) == self.count:  # what follows has no weights here
-            raise _Reached
+            raise Reached
         return hidden

@@ -16,6 +16,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from ..errors import listed
+from .settings import CHATS
 from .source import INDEX
 from .swap import Swap, flush
 from .target import CONFIG, REPORT, Target, digest
@@ -41,13 +42,15 @@ def workspace(out: Path, identity: dict[str, Any], overwrite: bool) -> Iterator[
         with suppress(ValueError):  # a marker that is cut short differs in everything
             earlier = json.load(marker)
         changed = [key for key in wanted if key not in earlier or earlier[key] != wanted[key]]
-        if work.resumable() and changed and not overwrite:
+        if (work.resumable() or work.chats.exists()) and changed and not overwrite:
             raise FileExistsError(
                 f"{work.folder} holds an unfinished run that differs in: {', '.join(changed)}. "
                 "Repeat that run's command to resume it, or start again with --overwrite."
             )
         if changed or not work.resumable():
             work.clear()
+        if changed:
+            work.forget_chats()
             marker.truncate(0)
             marker.write(json.dumps(wanted))
             marker.flush()
@@ -78,7 +81,7 @@ class Workspace:
     def __init__(self, out: Path) -> None:
         self.folder = folder = out.with_name(f"{out.name}.partial")
         self._checkpoint, self._state = folder / "checkpoint", folder / "state.safetensors"
-        self._scratch = folder / "writing"
+        self._scratch, self.chats = folder / "writing", folder / CHATS
         self.swap = Swap(out, self._checkpoint, folder / "earlier")
         self._saved_at = time.monotonic()
 
@@ -92,6 +95,10 @@ class Workspace:
         if self._checkpoint.exists():
             shutil.rmtree(self._checkpoint)
         self._checkpoint.mkdir()
+
+    def forget_chats(self) -> None:
+        for file in self.folder.glob(f"{self.chats.stem}.*"):
+            file.unlink()
 
     def restore(self, hidden: Tensor, shards: int) -> list[Any]:
         """What was saved of each finished layer. `hidden` becomes the last one's output."""
@@ -137,7 +144,7 @@ class Workspace:
             (new / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(target.source.folder / name, new / name)
         for name, text in texts.items():
-            (new / name).write_text(text)
+            (new / name).write_text(text, encoding="utf-8")
         written = sorted([*texts, *(path.name for path in paths)])
         report = report | {"files": {name: digest(new / name) for name in written} | changes.companions}
         (new / REPORT).write_text(as_json(report))
@@ -147,6 +154,7 @@ class Workspace:
         if changes.kept:
             warnings.warn(f"your {listed(changes.kept)} stayed, in place of the source's", stacklevel=1)
         self.clear()  # the marker goes last, so that whatever a kill leaves is still known to be ours
+        self.forget_chats()
         new.rmdir()
         (self.folder / _MARKER).unlink()
         if not any(self.folder.iterdir()):

@@ -1,6 +1,6 @@
 """Which projections of a decoder layer are quantized, and in what order."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torch import nn
 
@@ -35,27 +35,35 @@ class Step:
     names: tuple[str, ...]
     norm: str | None
     routed: bool = False
+    attention: bool = False
+    bits: int = 4
 
 
-def plan(layers: list[nn.Module], everything: bool) -> list[list[Step]]:
-    """For each layer, its steps. Each comes after those that make its input, and routed experts come last."""
+def plan(layers: list[nn.Module], everything: bool, other_bits: int = 16) -> list[list[Step]]:
+    """For each layer, its steps. Each comes after those that make its input, and routed experts come last.
+
+    `everything` gets 4 bits, or else the bulk of the weights does and the other projections get `other_bits`.
+    """
     steps = [_all_steps(layer) for layer in layers]
-    if everything:
-        return steps
-    if any(step.routed for layer in steps for step in layer):
-        return [[step for step in layer if step.routed] for layer in steps]
-    return [[step for step in layer if not step.names[0].startswith("self_attn.")] for layer in steps]
+    is_moe = any(step.routed for layer in steps for step in layer)
+
+    def sized(step: Step) -> Step:
+        in_bulk = step.routed if is_moe else not step.attention
+        return step if everything or in_bulk else replace(step, bits=other_bits)
+
+    return [[step for step in map(sized, layer) if step.bits < 16] for layer in steps]
 
 
 def _all_steps(layer: nn.Module) -> list[Step]:
     steps = []
-    for parent, module in sorted(layer.named_modules(), key=lambda item: item[0] != "self_attn"):
-        if parent.endswith(".experts"):
+    for parent, module in layer.named_modules():
+        if parent.rpartition(".")[2] == "experts":
             steps.append(Step((parent,), MLP_NORM, routed=True))
-        for leaves, norm in _ATTENTION if parent == "self_attn" else _MLP:
+        attention = parent == "self_attn" or (parent == "mixer" and hasattr(module, "o_proj"))
+        for leaves, norm in _ATTENTION if attention else _MLP:
             names = [
                 f"{parent}.{leaf}" for leaf in leaves if isinstance(getattr(module, leaf, None), nn.Linear)
             ]
             if names:
-                steps.append(Step(tuple(names), norm))
-    return sorted(steps, key=lambda step: step.routed)
+                steps.append(Step(tuple(names), norm, attention=attention))
+    return sorted(steps, key=lambda step: (step.routed, not step.attention))

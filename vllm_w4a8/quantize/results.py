@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..checkpoints.smoothing import Factors
 from .gptq import Solution
-from .grids import Grid, Scales
+from .grids import Grid
 from .moments import Moments
 
 ALL_ROWS = slice(None)
@@ -22,8 +22,7 @@ class Result:
 
     def store(self, names: list[str], solution: Solution, grid: Grid, rows: slice = ALL_ROWS) -> None:
         """Add some rows of each matrix, as the module of that name."""
-        scales = Scales(solution.scales.groups[:, rows], solution.scales.divisors)
-        for key, tensors in grid.store(solution.steps[:, rows], scales).items():
+        for key, tensors in grid.store(solution.steps[:, rows], solution.scales.of_rows(rows)).items():
             self.add(names, key, tensors)
 
     def add(self, names: list[str], key: str, tensors: Tensor) -> None:

@@ -42,6 +42,7 @@ class Source:
                 _fp8_checkpoint(model, declared, headers),
                 _without_quantization(self.config),
             )
+        self.is_fp8 = self._fp8 is not None
         self.headers = _as_floats(self._fp8) if self._fp8 else headers
         if packed := packed_modules(self.headers):
             _refuse(model, f"{packed[0]} does not hold 16-bit or 32-bit floats")

@@ -12,24 +12,40 @@ def unfit(kind: str, why: str) -> NoReturn:
     raise ValueError(f"the quantizer cannot take {kind!r} models: {why}. Try rounding on load.")
 
 
-def check_body(kind: str, body: nn.Module) -> None:
-    if not isinstance(getattr(body, "layers", None), nn.ModuleList) or not hasattr(body, "embed_tokens"):
-        unfit(kind, "their decoder has no `embed_tokens` and `layers`")
-    for layer in body.get_submodule("layers").children():
+def check_body(kind: str, body: Any) -> None:
+    if not isinstance(getattr(body, "layers", None), nn.ModuleList):
+        unfit(kind, "their decoder has no `layers`")
+    # These reach a layer beside the hidden states, and depend on the tokens.
+    if getattr(body.config, "num_kv_shared_layers", 0) or getattr(body, "hidden_size_per_layer_input", 0):
+        unfit(kind, "their layers share keys and values, or have embeddings of their own")
+    for layer in body.layers:
         stored = layer.state_dict()
         for name in (name for name, _ in layer.named_buffers() if name not in stored):
             unfit(kind, f"a layer computes {name} as it is built")
         for name, module in layer.named_modules():
             if name.endswith("experts") and "shared" not in name and not _is_plain_stack(module):
-                unfit(kind, f"{name} is not two stacks of gated experts without biases")
+                unfit(kind, f"{name} is not two stacks of experts without biases")
 
 
 def _is_plain_stack(experts: Any) -> bool:
     shapes = {name: tuple(parameter.shape) for name, parameter in experts.named_parameters()}
-    if len(shapes.get("down_proj", ())) != 3 or not hasattr(experts, "act_fn"):
+    if len(down := shapes.pop("down_proj", ())) != 3 or not hasattr(experts, "act_fn"):
         return False
-    count, hidden, width = shapes["down_proj"]
-    return shapes == {"gate_up_proj": (count, 2 * width, hidden), "down_proj": (count, hidden, width)}
+    count, hidden, width = down
+    return shapes in ({"gate_up_proj": (count, 2 * width, hidden)}, {"up_proj": (count, width, hidden)})
+
+
+def first_stack(experts: Any) -> str:
+    """The parameter that reads the experts' input."""
+    return "gate_up_proj" if hasattr(experts, "gate_up_proj") else "up_proj"
+
+
+def activate(experts: Any, products: Tensor) -> Tensor:
+    """The intermediate, from the first stack's output."""
+    if first_stack(experts) == "up_proj":
+        return experts.act_fn(products)
+    gate, up = products.chunk(2, -1)
+    return experts.act_fn(gate) * up
 
 
 def embedding_scale(kind: str, embedding: nn.Module) -> float:
@@ -41,15 +57,15 @@ def embedding_scale(kind: str, embedding: nn.Module) -> float:
 
 
 def experts_add_up(experts: Any, calls: tuple[Tensor, ...], without: Tensor, whole: Tensor) -> bool:
-    """Whether a layer's output [T, hidden] is that `without` its experts, plus theirs as we compute it."""
+    """Whether [T, hidden] `whole` is that `without` the experts, plus their output as we compute it."""
     x, ids, gains = calls
-    added = torch.zeros_like(whole, dtype=torch.float32)
+    if x.shape != whole.shape:
+        return False
+    added, first = torch.zeros_like(whole, dtype=torch.float32), experts.get_parameter(first_stack(experts))
     for expert in ids.unique().tolist():
         tokens, choices = (ids == expert).nonzero(as_tuple=True)
-        gate, up = (x[tokens] @ experts.gate_up_proj[expert].T).chunk(2, -1)
-        added[tokens] += (
-            (experts.act_fn(gate) * up) @ experts.down_proj[expert].T * gains[tokens, choices, None]
-        )
+        middle = activate(experts, x[tokens] @ first[expert].T)
+        added[tokens] += middle @ experts.down_proj[expert].T * gains[tokens, choices, None]
     whole, step = whole.float(), torch.finfo(whole.dtype).eps
     allowed = _TOLERANCE * added.norm(dim=1) + 2 * step * whole.norm(dim=1)
     return not ((without + added - whole).norm(dim=1) > allowed).any()

@@ -11,6 +11,7 @@ from ..checkpoints import smoothing
 from ..checkpoints.headers import read_json
 from ..errors import listed
 from .companions import companions
+from .settings import CHATS
 from .source import INDEX, Source
 
 REPORT, CONFIG = "quantization_report.json", "config.json"
@@ -42,12 +43,14 @@ class Changes:
 
 
 class Target:
-    def __init__(self, out: Path, source: Source, calibration: str, overwrite: bool) -> None:
+    def __init__(self, out: Path, source: Source, calibration: str | None, overwrite: bool) -> None:
+        """Without `calibration`, the run also writes the model's own chats."""
         if source.folder.resolve().is_relative_to(out):
             raise ValueError(f"{out} holds the model that is being quantized. Name another folder.")
         self.out, self.source, self.overwrite = out, source, overwrite
-        self._calibration = Path(calibration).resolve()
-        ours = {source.folder.resolve() / name for name in _WRITTEN}
+        self._calibration = None if calibration is None else Path(calibration).resolve()
+        self._written = (*_WRITTEN, CHATS) if calibration is None else _WRITTEN
+        ours = {source.folder.resolve() / name for name in self._written}
         shards = {shard.parent.resolve() / shard.name for shard in source.shards}
         outdated = source.folder.resolve() / "hf_quant_config.json"  # an FP8 source's
         self._companions = companions(
@@ -68,7 +71,7 @@ class Target:
             raise FileExistsError(f"{out} exists. Name another folder, or replace it with --overwrite.")
         written = report["files"] if isinstance(report.get("files"), dict) else self._unlisted_files()
         old, kept, same, clashes = [REPORT], [], set(), []
-        names = {*written, *sources, *_WRITTEN, *(path.name for path in out.glob(_SHARDS))}
+        names = {*written, *sources, *self._written, *(path.name for path in out.glob(_SHARDS))}
         for name in sorted(name for name in names - {REPORT} if os.path.lexists(out / name)):
             found, new = digest(out / name), sources.get(name)
             if found and found == new:
@@ -77,7 +80,7 @@ class Target:
                 old.append(name)
             elif new and (new == written.get(name) or _is(Path(name).name, *_FOR_PEOPLE)):
                 kept.append(name)
-            elif new or _is(name, _SHARDS, *_WRITTEN) or (name in written and _is(name, *_LOADED)):
+            elif new or _is(name, _SHARDS, *self._written) or (name in written and _is(name, *_LOADED)):
                 clashes.append(name)
         if clashes:
             raise FileExistsError(
@@ -92,7 +95,7 @@ class Target:
     def _may_go(self, name: str) -> bool:
         """Not a link, nothing that is reached through one, and not the calibration data."""
         path, data = self.out / name, self._calibration
-        is_data = path.is_relative_to(data) and data.is_relative_to(self.out)
+        is_data = data is not None and path.is_relative_to(data) and data.is_relative_to(self.out)
         return path.resolve() == path and path.is_relative_to(self.out) and not is_data
 
     def _unlisted_files(self) -> dict[str, str | None]:

@@ -1,13 +1,19 @@
 """lm-eval's tasks on hub data or local files, and error bars for their scores."""
 
-import argparse
 import functools
 import hashlib
 import json
+from collections.abc import Sequence
+from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
+
+from .settings import TaskSettings
+
+if TYPE_CHECKING:
+    from vllm import EngineArgs
 
 _PAGE = 4000  # characters of a text file that make one document
 _RESAMPLES = 2000
@@ -23,20 +29,22 @@ def _catalogue() -> Any:
     return TaskManager()
 
 
-def load_tasks(specs: list[str], folder: Path, same_examples: bool) -> dict[str, Any]:
+def load_tasks(specs: Sequence[str], folder: Path, same_examples: bool) -> dict[str, Any]:
     """lm-eval's tasks by name. `TASK=TEST[,EXAMPLES]` reads local files instead of the hub."""
+    if not find_spec("lm_eval"):
+        raise ValueError("--tasks needs lm-eval: pip install 'vllm-w4a8[eval]'")
     from lm_eval.api.samplers import FirstNSampler
 
     manager, wanted = _catalogue(), []
     for spec in specs:
         name, _, files = spec.partition("=")
         if name not in manager.all_tasks:
-            raise SystemExit(f"lm-eval has no task {name}")
+            raise ValueError(f"lm-eval has no task {name}")
         if not files:
             wanted.append(name)
             continue
         if name not in manager.all_subtasks:
-            raise SystemExit(f"{name} is a group of tasks, and only one task can read local files")
+            raise ValueError(f"{name} is a group of tasks, and only one task can read local files")
         stem = folder / f"{name}_local"
         config = {"include": str(manager.task_index[name].yaml_path), "task": stem.name, "tag": []}
         wanted.append(f"{stem}.yaml")
@@ -50,7 +58,7 @@ def load_tasks(specs: list[str], folder: Path, same_examples: bool) -> dict[str,
 
 def _local_data(files: list[str], stem: Path) -> dict[str, Any]:
     if missing := [file for file in files if not Path(file).is_file()]:
-        raise SystemExit(f"{missing[0]} is not a file")
+        raise ValueError(f"{missing[0]} is not a file")
     if Path(files[0]).suffix == ".txt":  # the `wikitext` task's rows
         pages = [""]
         for line in Path(files[0]).read_text(encoding="utf-8-sig").splitlines(keepends=True):
@@ -81,7 +89,15 @@ def contents(task: Any) -> str:
     return hashlib.sha256(json.dumps(rows, default=str).encode()).hexdigest()
 
 
-def run(back_end: Any, task: Any, arguments: argparse.Namespace) -> dict[str, Any]:
+def back_end(arguments: "EngineArgs", settings: TaskSettings) -> Any:
+    """lm-eval's, whose `model` is the engine."""
+    from lm_eval.models.vllm_causallms import VLLM
+
+    fields = dict(vars(arguments))
+    return VLLM(fields.pop("model"), max_gen_toks=settings.answer_tokens, **fields)
+
+
+def run(back_end: Any, task: Any, settings: TaskSettings) -> dict[str, Any]:
     """A task's samples, and how many of its answers reached the limit."""
     from lm_eval import simple_evaluate
 
@@ -89,13 +105,13 @@ def run(back_end: Any, task: Any, arguments: argparse.Namespace) -> dict[str, An
         back_end,
         tasks=[task],
         task_manager=_catalogue(),
-        limit=arguments.limit,
-        num_fewshot=arguments.shots,
-        apply_chat_template=arguments.chat,
-        gen_kwargs={"max_gen_toks": arguments.answer_tokens},
+        limit=settings.limit,
+        num_fewshot=settings.shots,
+        apply_chat_template=settings.chat,
+        gen_kwargs={"max_gen_toks": settings.answer_tokens},
         bootstrap_iters=0,
     )["samples"].values()
-    cut = _cut_short(logged, back_end.tokenizer, arguments.answer_tokens)
+    cut = _cut_short(logged, back_end.tokenizer, settings.answer_tokens)
     return {"samples": _samples_of(logged), "cut_short": cut}
 
 
@@ -107,6 +123,30 @@ def _samples_of(logged: list[dict[str, Any]]) -> Samples:
             if metric in _FROM_LOSS or (np.isscalar(sample[metric]) and metric != "perplexity"):
                 columns.setdefault(f"{metric},{sample['filter']}", []).append(sample[metric])
     return {name: np.array(values, dtype=float).tolist() for name, values in columns.items()}
+
+
+def paired(found: dict[str, Any], baseline: dict[str, Any]) -> dict[str, Any]:
+    """By task, the summary of what `run` found."""
+    return {
+        name: {
+            "metrics": summarize(task["samples"], baseline[name]["samples"]),
+            "cut_short": task["cut_short"],
+        }
+        for name, task in found.items()
+    }
+
+
+def describe(summaries: dict[str, Any]) -> str:
+    lines = []
+    for task, scores in summaries.items():
+        for metric, m in scores["metrics"].items():
+            line = f"  {task} {metric.removesuffix(',none')}: {m['value']:.4f} ± {m['standard_error']:.4f}"
+            lines.append(
+                f"{line}, change {m['change']:+.4f} ± {m['change_standard_error']:.4f}, n={m['documents']}"
+            )
+        if scores["cut_short"]:
+            lines.append(f"  {task}: {scores['cut_short']} answers reached --answer-tokens")
+    return "\n".join(lines)
 
 
 def summarize(samples: Samples, baseline: Samples) -> dict[str, dict[str, float]]:

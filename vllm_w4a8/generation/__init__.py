@@ -1,0 +1,1 @@
+"""Chats that a model writes itself, to be calibrated or scored on."""

@@ -1,0 +1,1 @@
+"""vLLM's offline engine, for the commands that run a model themselves."""
