@@ -64,6 +64,12 @@ def test_checkpoints_are_scored_on_chats_and_text_and_the_cache_is_used(tmp_path
         compare(*arguments)
 
 
+def test_the_reference_s_key_holds_only_what_was_given(model):
+    """Some of vLLM's defaults are drawn anew in each process."""
+    given = ["--dtype=float16", "--additional-config", '{"w4a8_moe": {"hoist": false}}']
+    assert comparison._for_stock(str(model), given) == {"dtype": "'float16'"}
+
+
 @pytest.mark.slow
 def test_tasks_are_paired_with_the_model_s(tmp_path, model, capfd):
     AutoTokenizer.from_pretrained(model, eos_token="w500").save_pretrained(model)  # lm-eval needs one

@@ -7,6 +7,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from huggingface_hub import try_to_load_from_cache
 from transformers import AutoTokenizer
 
 from ..offline.engine import device_name, engine_arguments
@@ -82,12 +83,19 @@ def _config_of(model: str, given: Sequence[str], stock: bool) -> "ModelConfig":
 
 
 def _identity(config: "ModelConfig") -> list[Any]:
-    return [config.model, getattr(config.hf_config, "_commit_hash", None), cache.state_of(config.model)]
+    """A hub model counts by its snapshot, whose path names the commit."""
+    if Path(config.model).is_dir():
+        return [str(Path(config.model).resolve()), cache.state_of(config.model)]
+    return [config.model, str(try_to_load_from_cache(config.model, "config.json", revision=config.revision))]
 
 
-def _for_stock(model: str, given: Sequence[str]) -> str:
-    """What is left of the arguments without the flag, so that other options share one reference."""
-    return repr(engine_arguments(model, given, stock=True))
+def _for_stock(model: str, given: Sequence[str]) -> dict[str, str]:
+    """What the arguments change without the flag, so that other options share one reference.
+
+    Defaults are left out, because some differ in each process.
+    """
+    chosen, usual = (vars(engine_arguments(model, some, stock=True)) for some in (given, ()))
+    return {name: repr(value) for name, value in chosen.items() if repr(value) != repr(usual[name])}
 
 
 def _task_contents(settings: Settings) -> dict[str, Any]:
