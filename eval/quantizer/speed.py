@@ -19,8 +19,7 @@ import torch
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast, Qwen3MoeConfig
 
-from vllm_w4a8.quantize.calibration import windows_of
-from vllm_w4a8.quantize.corpus import Corpus
+from vllm_w4a8.quantize.calibration import read_windows
 
 _VOCABULARY, _LAYERS = 8192, 4
 
@@ -53,7 +52,7 @@ def write_text(model: Path, text: Path, samples: int, length: int) -> list[list[
     tokenizer.save_pretrained(model)
     tokens = torch.randint(1, _VOCABULARY, (samples * length,), generator=torch.Generator().manual_seed(0))
     text.write_text("\n".join(f"w{token}" for token in tokens.tolist()))
-    return windows_of(Corpus(str(text), tokenizer, (), "train"), samples, length).tolist()
+    return read_windows(str(text), tokenizer, samples, length).tolist()
 
 
 def measure(python: str, marks: Path, *command: object) -> dict[str, Any]:

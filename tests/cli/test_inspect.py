@@ -160,7 +160,7 @@ def test_shards_that_are_missing_or_elsewhere_are_named(gptq, tmp_path):
 @pytest.mark.parametrize(
     ("weights", "packed", "runs"),
     [
-        (dict(num_bits=8, type="int", strategy="channel"), (torch.int32, 64), "INT8 x 16 bits"),
+        (dict(num_bits=8, type="int", strategy="group", group_size=128), (torch.int32, 64), "INT8 x 16 bits"),
         (dict(num_bits=4, type="float", strategy="tensor_group", group_size=16), (torch.uint8, 128), "NVFP4"),
     ],
 )

@@ -138,7 +138,8 @@ def names_of_libraries():
         collections:Counter builtins:Exception huggingface_hub:HfApi vllm_w4a8.planning.layers:Part
         pathlib:Path contextvars:ContextVar logging:Logger argparse:ArgumentParser traceback:FrameSummary
         difflib:SequenceMatcher _hashlib:HASH torch:Tensor torch.nn:Module torch:dtype torch:Generator
-        torch:Tag torch.nn.functional torch.compiler torch.distributed torch.library torch._ops:OpOverload"""
+        torch:Tag torch.nn.functional torch.compiler torch.distributed torch.library torch._ops:OpOverload
+        torch.cuda"""
     for node in (node for tree in trees().values() for node in ast.walk(tree)):
         if isinstance(node, ast.Import):
             paths += "".join(f" {alias.name}" for alias in node.names if alias.name != "vllm")

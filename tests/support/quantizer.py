@@ -12,8 +12,7 @@ from transformers import AutoTokenizer
 from eval.decompress import decompress
 from tests.support.models import load_reference, random_tokens, words, write_model, write_tokenizer
 from vllm_w4a8.quantize import Settings, quantize
-from vllm_w4a8.quantize.calibration import windows_of
-from vllm_w4a8.quantize.corpus import Corpus
+from vllm_w4a8.quantize.calibration import read_windows
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 SIZES = dict(samples=10, length=96)
@@ -72,8 +71,7 @@ def run(model, out, overwrite=False, **settings):
 
 def windows_for(model):
     """Those that `run` calibrates on."""
-    corpus = Corpus(str(Path(model).parent / "text.txt"), AutoTokenizer.from_pretrained(model), (), "train")
-    return windows_of(corpus, **SIZES)
+    return read_windows(str(Path(model).parent / "text.txt"), AutoTokenizer.from_pretrained(model), **SIZES)
 
 
 def tensors_of(directory):

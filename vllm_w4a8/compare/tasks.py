@@ -6,14 +6,11 @@ import json
 from collections.abc import Sequence
 from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from .settings import TaskSettings
-
-if TYPE_CHECKING:
-    from vllm import EngineArgs
 
 _PAGE = 4000  # characters of a text file that make one document
 _RESAMPLES = 2000
@@ -89,8 +86,8 @@ def contents(task: Any) -> str:
     return hashlib.sha256(json.dumps(rows, default=str).encode()).hexdigest()
 
 
-def back_end(arguments: "EngineArgs", settings: TaskSettings) -> Any:
-    """lm-eval's, whose `model` is the engine."""
+def back_end(arguments: Any, settings: TaskSettings) -> Any:
+    """lm-eval's, whose `model` is the engine with these `EngineArgs`."""
     from lm_eval.models.vllm_causallms import VLLM
 
     fields = dict(vars(arguments))

@@ -90,7 +90,7 @@ def _write(job: Job, file: Path, tokenizer: Any) -> None:
 
 def _save(rows: list[str], file: Path) -> None:
     with file.with_suffix(".writing").open("w", encoding="utf-8") as new:
-        new.writelines(rows)
+        new.write("".join(rows))
         new.flush()
         os.fsync(new.fileno())
     Path(new.name).replace(file)

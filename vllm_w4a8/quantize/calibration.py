@@ -18,6 +18,18 @@ _REQUESTS = ("Go on.", "Write the next part.", "Please continue from where you s
 _FIRST_TOKENS = 1 / 16  # at most, of the tokens in the windows
 
 
+def read_windows(
+    source: str,
+    tokenizer: Any,
+    samples: int,
+    length: int,
+    columns: tuple[str, ...] = (),
+    split: str = "train",
+) -> Tensor:
+    """Token ids [samples or fewer, length], as the quantizer takes them from a file, folder or data set."""
+    return windows_of(Corpus(str(source), tokenizer, columns, split), samples, length)
+
+
 def windows_of(corpus: Corpus, samples: int, length: int, as_answers: bool = True) -> Tensor:
     """Documents are packed end to end, so nothing is padded.
 
