@@ -28,7 +28,10 @@ def compare(
     model: str, checkpoints: Sequence[str], settings: Settings, given: Sequence[str], folder: Path
 ) -> dict[str, Any]:
     """`model` on stock vLLM against `checkpoints` under the flag. Engines also get the `given` arguments."""
-    facts = {"device": device_name(), "versions": {name: version(name) for name in ("vllm-w4a8", "vllm")}}
+    facts: dict[str, Any] = {
+        "device": device_name(),
+        "versions": {name: version(name) for name in ("vllm-w4a8", "vllm")},
+    }
     config = _config_of(model, given, True)
     configs = {name: _config_of(name, given, settings.stock) for name in checkpoints}
     for name, other in configs.items():

@@ -14,7 +14,11 @@ from .settings import TaskSettings
 
 _PAGE = 4000  # characters of a text file that make one document
 _RESAMPLES = 2000
-_FROM_LOSS = {"word_perplexity": np.exp, "byte_perplexity": np.exp, "bits_per_byte": lambda x: x / np.log(2)}
+_FROM_LOSS: dict[str, Any] = {
+    "word_perplexity": np.exp,
+    "byte_perplexity": np.exp,
+    "bits_per_byte": lambda x: x / np.log(2),
+}
 
 Samples = dict[str, list[Any]]  # by metric, for each document: its score, or a log-likelihood and a length
 

@@ -74,7 +74,8 @@ def _write(job: Job, file: Path, tokenizer: Any) -> None:
     with shut_down_after(llm.llm_engine), bar:
         while done < job.tokens:
             llm.reset_prefix_cache()  # as in a resumed run: cached and fresh prefixes round differently
-            asked, expected = [], done
+            asked: list[tuple[list[int], int]] = []
+            expected = done
             while expected < job.tokens and len(asked) < _ROUND:
                 prompt = next(series)
                 asked.append((prompts.tokens_of(prompt, tokenizer)[longest - context :], prompt.seed))

@@ -43,6 +43,7 @@ def _serve() -> None:
     keep_in_process()
     call = pickle.load(sys.stdin.buffer)
     threading.Thread(target=_end_with_caller, daemon=True).start()
+    outcome: tuple[Any, str | None]
     try:
         outcome = call(), None
     except Exception as error:

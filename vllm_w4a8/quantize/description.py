@@ -22,7 +22,7 @@ def quantization_config(
     """
     stored, leaves = model.architecture.stored, model.architecture.projections
     targets: dict[bool, set[str]] = {}
-    ignore, in_bytes = ["lm_head"], set()
+    ignore, in_bytes = ["lm_head"], set[str]()
     for index, (skeleton, layer) in enumerate(zip(model.skeletons, steps, strict=True)):
         for step in layer:
             tails = {bool(static and step.norm): ""}
