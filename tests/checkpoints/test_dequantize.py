@@ -7,6 +7,7 @@ from compressed_tensors.quantization import QuantizationArgs, QuantizationScheme
 from compressed_tensors.quantization.lifecycle.forward import fake_quantize
 
 from tests.support import formats
+from tests.support.float_formats import Fp8
 from tests.support.formats import GPTQ
 from vllm_w4a8.checkpoints.checkpoint import Checkpoint
 from vllm_w4a8.checkpoints.dequantize import dequantize
@@ -111,6 +112,69 @@ def test_experts_that_share_their_tensors():
     tensors = dict(weight=values, weight_scale=scales)
     weight = widened(dict(quant_method="fp8"), tensors, "model.layers.0.mlp.experts.down_proj")
     assert torch.equal(weight, values.float() * scales[:, None, None])
+
+
+def widened_stack(stack, block, stored):
+    """`stored` has the tensors of both stacks."""
+    config, layer = dict(quant_method="fp8", weight_block_size=block), "model.layers.0.mlp.experts"
+    headers = {
+        f"{layer}.{name}.{leaf}": Header(tensor.dtype, tuple(tensor.shape))
+        for name, tensors in stored.items()
+        for leaf, tensor in tensors.items()
+    }
+    return dequantize(Checkpoint(config, headers), f"{layer}.{stack}", stored[stack], torch.float32)
+
+
+def stacks(block, k_first, lay_out):
+    """Three experts, each projection rounded alone, and their floats. `gate_up_proj` is square."""
+    stored, floats = {}, {}
+    for name, shape in dict(gate_up_proj=(3, 2, 48, 96), down_proj=(3, 1, 96, 48)).items():
+        weights = torch.randn(shape, generator=formats.seeded(name))
+        rounded = [[Fp8.nearest(weight, block) for weight in expert] for expert in weights]
+        values, scales, meant = (
+            torch.stack([torch.cat([part(r) for r in expert]) for expert in rounded])
+            for part in (lambda r: r.values, lambda r: r.scales, Fp8.floats)
+        )
+        stored[name] = dict(weight=values.mT if k_first else values, weight_scale=lay_out(scales))
+        floats[name] = meant.mT if k_first else meant
+    return stored, floats
+
+
+@pytest.mark.parametrize(
+    ("block", "k_first", "lay_out"),
+    [
+        pytest.param((96, 96), False, lambda s: s, id="tensor [E, 2, 1]"),
+        pytest.param((96, 96), False, lambda s: s[..., 0], id="tensor [E, 2]"),
+        pytest.param((96, 96), True, lambda s: s[..., 0], id="K first, tensor [E, 2]"),
+        pytest.param((1, 96), True, lambda s: s.mT, id="K first, channel [E, 1, N]"),
+        pytest.param((1, 96), True, lambda s: s, id="K first, channel [E, N, 1]"),
+        pytest.param((1, 96), True, lambda s: s[..., 0], id="K first, channel [E, N]"),
+        pytest.param((16, 48), True, lambda s: s.mT, id="K first, blocks"),
+        pytest.param((32, 32), False, lambda s: s, id="gate ends in half a block"),
+        pytest.param((28, 32), False, lambda s: s, id="as many blocks as the whole would have"),
+    ],
+)
+def test_the_layouts_of_stacked_fp8_scales(block, k_first, lay_out):
+    stored, floats = stacks(block, k_first, lay_out)
+    for stack, expected in floats.items():
+        assert torch.equal(widened_stack(stack, list(block) if block[1] < 96 else None, stored), expected)
+
+
+@pytest.mark.parametrize(
+    ("block", "message"),
+    [(None, r"\[1, 96\] .* outputs first.* each matrix"), ([16, 48], r"\[2, 6\] .* each 16 x 48 weights")],
+)
+def test_scales_that_lie_across_their_weights_are_not_called_damage(block, message):
+    stored, _ = stacks(block or (1, 96), False, lambda s: s.mT)
+    with pytest.raises(ValueError, match=f"gate_up_proj: .*unknown layout.*{message}(?!.*Download)"):
+        widened_stack("gate_up_proj", block, stored)
+
+
+def test_one_experts_gate_and_up_may_share_a_tensor_and_not_a_scale():
+    values, scales = WEIGHT.to(FP8), scales_of(2)
+    tensors = dict(weight=values, weight_scale=scales)
+    weight = widened(dict(quant_method="fp8"), tensors, "model.layers.0.mlp.experts.0.gate_up_proj")
+    assert torch.equal(weight, values.float() * scales.repeat_interleave(48)[:, None])
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ import torch
 from tests.conftest import ON_GPU
 from tests.support.compressed import edit_checkpoint, read_tensors, write_checkpoint
 from tests.support.engine import prompt_logprobs
-from tests.support.float_formats import FP4_FORMATS, FP8_FORMATS
+from tests.support.float_formats import E4M3, FP4_FORMATS, FP8_FORMATS
 from tests.support.kernels import round_trip
 from tests.support.models import load_reference, random_tokens, reference_logprobs, write_model
 from tests.support.plans import inspected
@@ -69,7 +69,28 @@ def test_experts_in_one_tensor_too(source, tmp_path):
     assert same(experts_of(stacked), experts_of(twin))
     key = "model.layers.1.mlp.experts.down_proj_scale"
     cut = edit_checkpoint(stacked, tmp_path / "cut", {key: tensors[key][:, :8].clone()})
-    assert "down_proj: expected floats [256, 1] for weight_scale" in inspected(cut).problem
+    problem = inspected(cut).problem
+    assert "down_proj: its scales are in an unknown layout. An expert has [8, 1] for weights" in problem
+    assert "Download" not in problem
+
+
+@pytest.mark.cpu_mode
+def test_llama_4s_stacks_have_their_inputs_first(tmp_path):
+    """Gate and up together are square, so their shape does not show which way their two scales run."""
+    sizes = dict(num_hidden_layers=1, intermediate_size=128, head_dim=64, attention_chunk_size=512)
+    source = write_model(tmp_path / "float", "llama4_text", num_local_experts=4, **sizes)
+    stored, floats = read_tensors(source), read_tensors(source)
+    for key in [key for key in stored if ".experts." in key]:
+        count = 2 if key.endswith("gate_up_proj") else 1
+        scales = torch.arange(1, 4 * count + 1).view(4, count) / 512
+        spread = scales.repeat_interleave(stored[key].shape[2] // count, 1)[:, None]
+        stored |= {key: (stored[key] / spread).to(E4M3), f"{key}_weight_scale": scales}
+        floats[key] = stored[key].float() * spread
+    config = json.loads((source / "config.json").read_text())
+    declared = {"quantization_config": FP8_FORMATS["tensor"].config}
+    model = write_checkpoint(tmp_path / "model", config | declared, stored)
+    found = experts_of(model)
+    assert found and same(found, experts_of(write_checkpoint(tmp_path / "twin", config, floats)))
 
 
 def test_a_block_fp8_model_is_served_with_its_attention_in_fp8(source, tmp_path):

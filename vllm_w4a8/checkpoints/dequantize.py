@@ -1,6 +1,6 @@
 """The floats that a quantized module stands for, where vLLM or our kernels cannot take it as it is."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 import torch
 from torch import Tensor
@@ -9,6 +9,9 @@ from ..errors import cannot_load
 from ..kernels.weights import SYMMETRIC_ZERO, fp4_steps, unpack_nibbles
 from .checkpoint import Checkpoint
 from .formats.scaled import SCALES
+from .fp8_source import is_plain_fp8
+from .fp8_stacks import has_k_first, projections
+from .names import EXPERT, HALVES
 from .scheme import Delegated, Role, Scheme, Unpacked, check_finite
 
 _ROWS_AT_ONCE = 4096
@@ -23,15 +26,17 @@ def dequantize(
 ) -> Tensor:
     """The weight from all of a module's tensors, but for those that any weight may have beside it.
 
-    It is [N, K], or [E, N, K] for experts that share their tensors.
+    It is [N, K]. Experts that share their tensors give [E, N, K] or [E, K, N], as they are stored.
     """
     scheme, (*experts, n, k) = checkpoint.scheme_of(module), checkpoint.shape_of(module)
     if isinstance(scheme, Scheme):
         return _four_bits(scheme, module, tensors, (n, k), dtype)
-    assert scheme and scheme.unpack
+    k_first, weights = _has_k_first(checkpoint, module), []
     try:
-        parts = [_of_expert(tensors, e, experts[0]) for e in range(experts[0])] if experts else [tensors]
-        weights = [_multiplied(scheme.unpack(part, (n, k)), dtype) for part in parts]
+        for parts in _unpacked(checkpoint, module, tensors):
+            floats = [_multiplied(part, dtype) for part in parts]
+            matrix = torch.cat(floats) if len(floats) > 1 else floats[0]
+            weights.append(matrix.T if k_first else matrix)
         check_finite(weight := torch.stack(weights) if experts else weights[0])
     except ValueError as error:
         cannot_load(module, error)
@@ -40,17 +45,33 @@ def dequantize(
 
 def check_dequantizes(checkpoint: Checkpoint, module: str) -> None:
     """All that the headers of an 8-bit module show."""
-    scheme, (*experts, n, k) = checkpoint.scheme_of(module), checkpoint.shape_of(module)
-    assert isinstance(scheme, Delegated) and scheme.unpack
     tensors = {
         leaf: torch.empty(shape, dtype=dtype, device="meta")
         for leaf, (dtype, shape) in checkpoint.modules[module].items()
         if leaf in ("weight", "weight_packed", *SCALES)
     }
     try:
-        scheme.unpack(_of_expert(tensors, 0, experts[0]) if experts else tensors, (n, k))
+        next(_unpacked(checkpoint, module, tensors))
     except ValueError as error:
         cannot_load(module, error)
+
+
+def _has_k_first(checkpoint: Checkpoint, module: str) -> bool:
+    return is_plain_fp8(checkpoint.scheme_of(module)) and has_k_first(checkpoint.stored, module)
+
+
+def _unpacked(checkpoint: Checkpoint, module: str, tensors: Mapping[str, Tensor]) -> Iterator[list[Unpacked]]:
+    """Each matrix [N, K] of a module in one of vLLM's schemes, as runs of rows that have their own scales."""
+    scheme, (*experts, n, k) = checkpoint.scheme_of(module), checkpoint.shape_of(module)
+    assert isinstance(scheme, Delegated) and scheme.unpack
+    k_first, expert = _has_k_first(checkpoint, module), EXPERT.fullmatch(module)
+    shared = is_plain_fp8(scheme) and expert and (not expert["number"] or expert["projection"] in HALVES)
+    for own in (_of_expert(tensors, e, experts[0]) for e in range(experts[0])) if experts else [tensors]:
+        if shared and "weight" in own and own["weight"].ndim == 2:
+            parts = projections(module, own, scheme.weight.group, k_first)
+            yield [scheme.unpack(part, (len(part["weight"]), n if k_first else k)) for part in parts]
+        else:
+            yield [scheme.unpack(own, (n, k))]
 
 
 def _of_expert(tensors: Mapping[str, Tensor], expert: int, count: int) -> dict[str, Tensor]:
