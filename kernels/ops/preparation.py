@@ -69,11 +69,13 @@ def prepare(
     gated: bool = False,
     exact: bool = False,
     batch_invariant: bool = False,
+    known_to_fold: bool = False,
 ) -> KernelWeight:
     """Lay a weight out for these activations, with folded scales unless `exact` or if folding harms.
 
     A gated weight has its gate rows first and then its up rows. The back end "auto" is the one for the
-    weight's card. With `batch_invariant`, no sum's order depends on the batch.
+    weight's card. With `batch_invariant`, no sum's order depends on the batch. `known_to_fold` passes on
+    what `folds` has said of these rows, which spares FP4 a second measurement.
     """
     form = weight_format(
         experts=1 if weight.codes.ndim == 2 else len(weight.codes),
@@ -89,7 +91,7 @@ def prepare(
         batch_invariant=batch_invariant,
     )
     folded = folded_weight(weight, form)
-    if exact or harmful(folded.errors):
+    if exact or (not known_to_fold and harmful(folded.errors)):
         folded.unfold()
         form = _placed(replace(form, exact=True))
     return backends.of(form).lay_out(folded, form)

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
+from functools import cached_property
 from typing import Generic, TypeVar
 
 import torch
@@ -18,21 +19,21 @@ W = TypeVar("W", Int4Weight, Fp4Weight)
 class FoldedWeight(ABC, Generic[W]):
     """A canonical weight and its folded scales, from which each back end makes its own layout."""
 
+    errors: Tensor  # see `fold.row_errors`
+
     def __init__(self, weight: W, form: WeightFormat) -> None:
         self.weight: W = weight[None] if weight.codes.ndim == 2 else weight
         self.device, self.element = weight.codes.device, form.activation.element
         self.channel_scales = torch.empty(form.experts, form.n, dtype=torch.float32, device=self.device)
-        self.errors = torch.empty_like(self.channel_scales)  # see `fold.row_errors`
-        for chunk in _chunks(form.experts, form.n, form.k, self.device):
-            self.channel_scales[chunk], self.errors[chunk] = self._fold(chunk)
+        self.chunks = list(_chunks(form.experts, form.n, form.k, self.device))
 
     def expanded(self, form: WeightFormat) -> KernelWeight:
         """With a byte for each weight; see `reference`."""
         rows: tuple[int, int] = form.experts, form.n
         groups = form.padded_k // form.group_size
-        values = self.errors.new_empty((*rows, form.k), dtype=self.element.dtype)
-        scales = self.errors.new_empty((*rows, groups) if form.exact else (form.experts, 0))
-        for chunk in _chunks(*rows, form.k, self.device):
+        values = self.channel_scales.new_empty((*rows, form.k), dtype=self.element.dtype)
+        scales = self.channel_scales.new_empty((*rows, groups) if form.exact else (form.experts, 0))
+        for chunk in self.chunks:
             values[chunk] = self._values(chunk).flatten(-2)[..., : form.k]
             if form.exact:
                 scales[chunk] = self._exact_scales(chunk)
@@ -57,10 +58,6 @@ class FoldedWeight(ABC, Generic[W]):
         """Leave the steps as they are, for a format with exact scales."""
 
     @abstractmethod
-    def _fold(self, chunk: Chunk) -> tuple[Tensor, Tensor]:
-        """The channel scales and the errors."""
-
-    @abstractmethod
     def _values(self, chunk: Chunk) -> Tensor: ...
 
     @abstractmethod
@@ -80,6 +77,9 @@ class _FoldedInt4(FoldedWeight[Int4Weight]):
         groups = form.padded_k // form.group_size
         self.multipliers = weight.codes.new_empty((form.experts, form.n, groups), dtype=torch.int16)
         super().__init__(weight, form)
+        self.errors = torch.empty_like(self.channel_scales)
+        for chunk in self.chunks:
+            self.channel_scales[chunk], self.errors[chunk] = self._fold(chunk)
 
     def unfold(self) -> None:
         self.exact = True
@@ -108,17 +108,23 @@ class _FoldedInt4(FoldedWeight[Int4Weight]):
 
 
 class _FoldedFp4(FoldedWeight[Fp4Weight]):
+    """Folded codes would be a second copy, so a layout folds as it goes, and fills the channel scales."""
+
     def __init__(self, weight: Fp4Weight, form: WeightFormat) -> None:
         weight.check_scales()
         self.exact = False
         super().__init__(weight, form)
 
     def unfold(self) -> None:
-        self.exact, self.channel_scales = True, self.weight.row_scales / 2
+        self.exact = True
 
-    def _fold(self, chunk: Chunk) -> tuple[Tensor, Tensor]:
-        folded = self._folded(chunk)
-        return folded.channel_scales, fold_fp4.row_errors(self.weight[chunk], folded, self.element)
+    @cached_property
+    def errors(self) -> Tensor:
+        errors = torch.empty_like(self.channel_scales)
+        for chunk in self.chunks:
+            part = self.weight[chunk]
+            errors[chunk] = fold_fp4.row_errors(part, fold_fp4.fold(part, self.element), self.element)
+        return errors
 
     def _values(self, chunk: Chunk) -> Tensor:
         return self._folded(chunk).values(self.element)
@@ -132,7 +138,9 @@ class _FoldedFp4(FoldedWeight[Fp4Weight]):
 
     def _folded(self, chunk: Chunk) -> fold_fp4.Folded:
         part = self.weight[chunk]
-        return fold_fp4.unfolded(part) if self.exact else fold_fp4.fold(part, self.element)
+        folded = fold_fp4.unfolded(part) if self.exact else fold_fp4.fold(part, self.element)
+        self.channel_scales[chunk] = folded.channel_scales
+        return folded
 
 
 def folded_weight(weight: NibbleWeight, form: WeightFormat) -> FoldedWeight:

@@ -16,6 +16,7 @@ from tests.support.plans import inspected
 from tests.support.plugin import distance, load_model, model_of, w4a8_engine
 from tests.support.reloading import differing, parameters, reloadable
 from vllm_w4a8.checkpoints.formats import format_of
+from vllm_w4a8.kernels.weights import fold_fp4
 from vllm_w4a8.layers.select import stock_config
 from vllm_w4a8.report import report
 
@@ -156,6 +157,27 @@ def test_scales_too_uneven_for_int8_get_fp8(source, tmp_path):
     assert distance(logprobs, expected(twin)) < FP8
     (runs,) = report(load_model(model, {"activations": "int8"})).layers["routed experts"]
     assert runs.startswith("MXFP4 (exact scales) x INT8")
+    with (
+        reloadable(FP4_FORMATS["quark"].write(source, tmp_path / "even")[0]) as (_, reload),
+        pytest.raises(ValueError, match="too uneven to fold"),
+    ):
+        reload(model)
+
+
+@pytest.mark.cpu_mode
+def test_choosing_the_activations_measures_no_row_twice(gpt_oss, tmp_path, monkeypatch):
+    model, _ = write_gpt_oss(gpt_oss, tmp_path)
+    measure, rows = fold_fp4.row_errors, []
+
+    def counted(*arguments):
+        rows.append((errors := measure(*arguments)).numel())
+        return errors
+
+    monkeypatch.setattr(fold_fp4, "row_errors", counted)
+    named = parameters(load_model(model, {"activations": "int8"}))
+    once = sum(rows)
+    assert differing(load_model(model), named) == []
+    assert sum(rows) == 2 * once > 0
 
 
 @pytest.mark.cpu_mode

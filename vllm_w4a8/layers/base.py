@@ -54,6 +54,7 @@ class W4A8Method(Reloadable):
         self.measures = False  # it records the sizes of its rows, for a layer that adapts
         self.waits = False  # until `settle`, its weights stay in the canonical form, as `taken`
         self.taken: dict[str, Loaded] = {}
+        self.folding: dict[str, Element] = {}  # for which activations each of those was found to fold
         self.producers: Producers | None = None
         self.remedies: dict[Remedy, Outlier] = {}
 
@@ -92,9 +93,16 @@ class W4A8Method(Reloadable):
         """FP8 spans more of FP4's exponents than INT8 does, and is much faster than exact scales."""
         if self.settings.exact or self.scheme.activation.element != INT8 or not self.settings.target.has(FP8):
             return False
-        weights = [loaded.weight for loaded in self.taken.values() if isinstance(loaded.weight, Fp4Weight)]
-        uneven = [weight for weight in weights if not ops.folds(weight, QuantType(INT8))]
-        return bool(uneven) and all(ops.folds(weight, QuantType(FP8)) for weight in uneven)
+        uneven = [prefix for prefix in self.taken if not self._folds(prefix, INT8)]
+        return bool(uneven) and all(self._folds(prefix, FP8) for prefix in uneven)
+
+    def _folds(self, prefix: str, element: Element) -> bool:
+        """Only FP4's answer depends on the activations enough to choose them by."""
+        if not isinstance(weight := self.taken[prefix].weight, Fp4Weight):
+            return True
+        if folds := ops.folds(weight, QuantType(element)):
+            self.folding[prefix] = element
+        return folds
 
     def settle(self, layer: nn.Module, outlier: Outlier) -> None:
         """Take the activations that bear this outlier, and build the layer for them."""
@@ -106,6 +114,7 @@ class W4A8Method(Reloadable):
             self.advertise(layer)
         self.waits = False
         self.process_weights_after_loading(layer)
+        self.folding.clear()  # a reload brings other weights
 
     def prepare(self, layer: nn.Module, prefix: str, weight: NibbleWeight, gated: bool = False) -> None:
         """Lay a 4-bit weight out for the ops, and put it on the layer."""
@@ -118,6 +127,7 @@ class W4A8Method(Reloadable):
             gated=gated,
             exact=exact,
             batch_invariant=self.settings.batch_invariant,
+            known_to_fold=self.folding.get(prefix) == self.scheme.activation.element,
         )
         if first:
             self.check_same_format(first, prepared.format)
