@@ -1,5 +1,7 @@
 """Round-to-nearest quantization of float weights."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
@@ -40,9 +42,8 @@ def make_foldable(rounded: Int4Weight, weight: Tensor, element: Element) -> int:
     """Round again, in place, the rows of `weight` that keep `rounded` from folding. Returns their number."""
     assert rounded.zeros is not None
     experts = rounded.scales.view(-1, *rounded.scales.shape[-2:])
-    sizes = experts.abs()
-    spread = (sizes.amax(-1, keepdim=True).clamp(min=fold.SMALLEST_SCALE) / sizes).square_()
-    spread = spread.masked_fill_(sizes == 0, 1).mean(-1)
+    spread = (experts.amax(-1, keepdim=True).clamp(min=fold.SMALLEST_SCALE) / experts).square_()
+    spread = spread.masked_fill_(experts == 0, 1).mean(-1)
     uneven = (spread.mean(-1) > _EVEN_MATRIX) | (spread.amax(-1) > _EVEN_ROW)
     count, (n, k), size = 0, weight.shape[-2:], rounded.group_size
     for expert in uneven.nonzero().flatten().tolist():
@@ -63,13 +64,29 @@ def make_foldable(rounded: Int4Weight, weight: Tensor, element: Element) -> int:
     return count
 
 
-def zero_points(middles: Tensor, multiples: Tensor) -> Tensor:
-    """Those that centre a group's codes on `middles`, as far as all its values then fit INT8.
+class Ranges(NamedTuple):
+    """The ends [..., G] of a row's groups, with zero between them."""
 
-    Both are in a row's unit, and the groups' scales are whole `multiples` of it, from 1 to 15.
-    """
-    reach = (127 / multiples).floor().clamp(max=15)
-    return (7.5 - middles / multiples).round().clamp(15 - reach, reach)
+    low: Tensor
+    high: Tensor
+
+    @classmethod
+    def of(cls, groups: Tensor) -> "Ranges":
+        return cls(groups.amin(-1).clamp_(max=0), groups.amax(-1).clamp_(min=0))
+
+    def largest(self) -> Tensor:
+        """Each row's largest magnitude, [..., 1]."""
+        return torch.maximum(self.high, -self.low).amax(-1, keepdim=True)
+
+    def levels(self, unit: Tensor, *multiples: Tensor) -> tuple[Tensor, Tensor]:
+        """Scales that fold exactly and their zero points, [candidates, ..., G].
+
+        The scales are these whole `multiples` of a row's `unit`, held to 1..15. A zero point centres the
+        codes on its group's range, as far as all their values then fit INT8.
+        """
+        held = torch.stack(multiples).clamp_(1, 15)
+        middles, reach = (self.low + self.high) / 2 / _nonzero(unit), (127 / held).floor().clamp(max=15)
+        return held * unit, (7.5 - middles / held).round().clamp(15 - reach, reach)
 
 
 def _on_whole_levels(groups: Tensor, searched: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -77,12 +94,11 @@ def _on_whole_levels(groups: Tensor, searched: Tensor) -> tuple[Tensor, Tensor, 
 
     They fold exactly. Each group takes the better of the two multiples around its `searched` scale.
     """
-    low, high = groups.amin(-1).clamp(max=0), groups.amax(-1).clamp(min=0)
-    unit = torch.maximum(high, -low).amax(-1, keepdim=True) / _LARGEST_FOLDED
+    ranges = Ranges.of(groups)
+    unit = ranges.largest() / _LARGEST_FOLDED
     unit = torch.where(unit < fold.SMALLEST_SCALE, 0, unit)
     wanted = searched / _nonzero(unit)
-    multiples = torch.stack((wanted.floor(), wanted.ceil())).clamp_(1, 15)
-    scales, zeros = multiples * unit, zero_points((low + high) / 2 / _nonzero(unit), multiples)
+    scales, zeros = ranges.levels(unit, wanted.floor(), wanted.ceil())
     codes = (groups / _nonzero(scales)[..., None]).round_().add_(zeros[..., None]).clamp_(0, 15)
     lower, upper = torch.linalg.vector_norm((codes - zeros[..., None]) * scales[..., None] - groups, dim=-1)
     up = upper < lower
@@ -114,7 +130,7 @@ def _search(groups: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     For given steps q, a code less its zero point, the best scale is <q, w> / <q, q>. It leaves an error of
     <w, w> - <q, w>^2 / <q, q>.
     """
-    low, high = groups.amin(-1, keepdim=True).clamp_(max=0), groups.amax(-1, keepdim=True).clamp_(min=0)
+    low, high = (end[..., None] for end in Ranges.of(groups))
     size = high - low
     unit, middle = groups / _nonzero(size), (low + high) / 2 / _nonzero(size)
     zeros = torch.stack([(7.5 - middle * span).round_().clamp_(0, 15) for span in _SPANS])

@@ -11,7 +11,7 @@ from compressed_tensors.quantization import QuantizationArgs, preset_name_to_sch
 from torch import Tensor
 
 from ..kernels.quant_types import FP4, FP8, INT4, Element
-from ..kernels.weights.rtn import zero_points
+from ..kernels.weights.rtn import Ranges
 
 # Weights searched at once: what a CPU's cache holds, and enough to hide a GPU's launches.
 _CPU_CHUNK, _GPU_CHUNK = 2**17, 2**26
@@ -111,12 +111,11 @@ class ShiftedInt4(Int4):
 
     def search(self, weight: Tensor, importance: Tensor) -> Scales:
         groups = _grouped(weight, self.group_size)
-        low, high = groups.amin(-1).clamp(max=0), groups.amax(-1).clamp(min=0)
-        unit = self._unit(torch.maximum(high, -low).amax(-1, keepdim=True) / _LARGEST_FOLDED)
-        nearest = ((high - low) / _SPAN / unit).round()
-        multiples = torch.stack([nearest + more for more in (0, 1, -1)]).clamp_(1, 15)
-        shifts = 8 - zero_points((low + high) / 2 / unit, multiples)
-        best, shift = _best(groups, importance, multiples * unit, self.nearest, shifts)
+        ranges = Ranges.of(groups)
+        unit = self._unit(ranges.largest() / _LARGEST_FOLDED)
+        nearest = ((ranges.high - ranges.low) / _SPAN / unit).round()
+        candidates, zeros = ranges.levels(unit, nearest, nearest + 1, nearest - 1)
+        best, shift = _best(groups, importance, candidates, self.nearest, 8 - zeros)
         return Scales(best, weight.new_ones(len(weight)), shift)
 
     def arguments(self) -> QuantizationArgs:
