@@ -1,26 +1,24 @@
 """MXFP4 and NVFP4 in the real engine, against a float model of the weights that each checkpoint holds."""
 
-import json
-
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, Mxfp4Config
 
 from tests.conftest import ON_GPU
 from tests.support import float_formats
-from tests.support.compressed import edit_checkpoint, read_tensors, write_checkpoint
+from tests.support.compressed import config_of, edit_checkpoint, read_tensors, write_checkpoint
 from tests.support.engine import decoded_logprobs, prompt_logprobs
 from tests.support.float_formats import E4M3, FP4_FORMATS, GPT_OSS, QUARK, write_gpt_oss, write_stacks
-from tests.support.models import load_reference, random_tokens, reference_logprobs, write_model
+from tests.support.models import reference_logprobs, write_model
 from tests.support.plans import inspected
 from tests.support.plugin import distance, load_model, model_of, w4a8_engine
 from tests.support.reloading import differing, parameters, reloadable
+from tests.support.twins import TOKENS, expected
 from vllm_w4a8.checkpoints.formats import format_of
 from vllm_w4a8.kernels.weights import fold_fp4
 from vllm_w4a8.layers.select import stock_config
 from vllm_w4a8.report import report
 
-TOKENS = random_tokens(48)
 DTYPE, BACKEND = (
     ("bfloat16", "hopper" if torch.cuda.get_device_capability() == (9, 0) else "triton")
     if ON_GPU
@@ -28,12 +26,6 @@ DTYPE, BACKEND = (
 )
 INT8, FP8 = (0.045, 0.09) if ON_GPU else (0.03, 0.08)  # what rounding the activations costs
 EXPERT = "model.layers.0.mlp.experts.1.up_proj"
-
-
-@pytest.fixture(scope="module")
-def source(tmp_path_factory):
-    """One layer of experts, and one dense MLP."""
-    return write_model(tmp_path_factory.mktemp("float"), "qwen3_moe", num_experts=4, mlp_only_layers=[1])
 
 
 @pytest.fixture(scope="module")
@@ -47,17 +39,13 @@ def gpt_oss(tmp_path_factory):
     )
 
 
-def expected(twin):
-    return reference_logprobs(load_reference(twin), TOKENS)
-
-
 def serve(model, options=None, **arguments):
     with w4a8_engine(model, options, dtype=DTYPE, **arguments) as llm:
         return prompt_logprobs(llm, TOKENS), report(model_of(llm))
 
 
 def with_config(model, folder, **changes):
-    config = json.loads((model / "config.json").read_text())
+    config = config_of(model)
     config["quantization_config"] |= changes
     return write_checkpoint(folder, config, read_tensors(model))
 

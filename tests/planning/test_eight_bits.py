@@ -11,14 +11,15 @@ from tests.support.compressed import edit_checkpoint, read_tensors
 from tests.support.engine import prompt_logprobs
 from tests.support.float_formats import EXPERTS, FP4_FORMATS
 from tests.support.formats import FORMATS
-from tests.support.models import load_reference, random_tokens, reference_logprobs, write_model
+from tests.support.models import write_model
 from tests.support.plans import inspected
 from tests.support.plugin import distance, load_model, model_of, w4a8_engine
+from tests.support.twins import TOKENS, expected
 from vllm_w4a8 import cpu
 from vllm_w4a8.layers.head import byte_heads
 from vllm_w4a8.report import report
 
-TOKENS, BOTH = random_tokens(48), {"attention_bits": 8, "head_bits": 8}
+BOTH = {"attention_bits": 8, "head_bits": 8}
 DTYPE, BACKEND = ("bfloat16", "cutlass") if ON_GPU else ("float32", "reference")
 BYTES = f"INT8 (per channel) x INT8 (per token) on {BACKEND}"
 ONLY_EXPERTS = replace(FORMATS["awq"], targets=EXPERTS)
@@ -27,10 +28,6 @@ ONLY_EXPERTS = replace(FORMATS["awq"], targets=EXPERTS)
 def serve(model, options):
     with w4a8_engine(model, options, dtype=DTYPE) as llm:
         return prompt_logprobs(llm, TOKENS), report(model_of(llm))
-
-
-def expected(twin):
-    return reference_logprobs(load_reference(twin), TOKENS)
 
 
 @pytest.mark.parametrize(

@@ -9,9 +9,10 @@ import pytest
 import torch
 from safetensors.torch import load_file, save, save_file
 
+from tests.support.compressed import config_of
 from tests.support.float_formats import FP4_FORMATS, FP8_FORMATS
 from tests.support.formats import PROJECTIONS
-from tests.support.quantizer import config_of, contents, put, run, tensors_of, write_source
+from tests.support.quantizer import contents, put, run, tensors_of, write_source
 from vllm_w4a8.quantize import Settings, quantize, swap
 from vllm_w4a8.quantize.target import REPORT
 

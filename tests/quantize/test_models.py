@@ -11,6 +11,7 @@ from transformers import AutoTokenizer
 from eval.decompress import float_tensors
 from eval.quantizer.nvfp4_nearest import round_to_nearest
 from tests.model_patches.test_architectures import ARCHITECTURES
+from tests.support.compressed import config_of
 from tests.support.engine import engine, prompt_logprobs
 from tests.support.kernels import round_trip
 from tests.support.models import load_reference, reference_logprobs
@@ -18,7 +19,6 @@ from tests.support.plugin import distance, layer_context, load_model, model_of, 
 from tests.support.quantizer import (
     DEVICE,
     TEMPLATE,
-    config_of,
     float_model,
     run,
     tensors_of,

@@ -6,8 +6,8 @@ from dataclasses import replace
 import pytest
 import torch
 
-from tests.support.compressed import write_checkpoint
-from tests.support.quantizer import config_of, contents, tensors_of, write_source
+from tests.support.compressed import config_of, write_checkpoint
+from tests.support.quantizer import contents, tensors_of, write_source
 from vllm_w4a8 import cli
 from vllm_w4a8.generation import calibration
 from vllm_w4a8.quantize import output

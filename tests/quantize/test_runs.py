@@ -10,7 +10,8 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from tests.support.quantizer import SIZES, config_of, contents, run, tensors_of, write_source
+from tests.support.compressed import config_of
+from tests.support.quantizer import SIZES, contents, run, tensors_of, write_source
 from vllm_w4a8 import cli
 from vllm_w4a8.quantize import Settings, output
 

@@ -9,13 +9,12 @@ from tokenizers import Tokenizer, models
 from tests.model_patches.test_architectures import ARCHITECTURES
 from tests.planning.test_released import needs_0_36
 from tests.quantize.test_models import PROMPT, logprobs, quantized_leaves, rounded_to_nearest
-from tests.support.compressed import write_checkpoint
+from tests.support.compressed import config_of, write_checkpoint
 from tests.support.engine import prompt_logprobs
 from tests.support.float_formats import GPT_OSS
 from tests.support.models import load_reference
 from tests.support.plugin import distance, load_model, model_of, w4a8_engine
 from tests.support.quantizer import (
-    config_of,
     float_model,
     run,
     tensors_of,

@@ -78,10 +78,14 @@ def write_compressed(source, directory, config, *, skip=None, twin=None, device=
                 floats[key] = meant.cpu()
         else:
             stored[key] = tensor
-    model = json.loads(Path(source, "config.json").read_text())
+    model = config_of(source)
     if twin:
         write_checkpoint(twin, model, {key: tensor.float().contiguous() for key, tensor in floats.items()})
     return write_checkpoint(directory, model | {"quantization_config": config}, stored)
+
+
+def config_of(directory):
+    return json.loads(Path(directory, "config.json").read_text())
 
 
 def read_tensors(directory):
@@ -103,4 +107,4 @@ def edit_checkpoint(source, directory, changes, added=None) -> Path:
     tensors = {
         key: tensor for key, tensor in (tensors | changes | (added or {})).items() if tensor is not None
     }
-    return write_checkpoint(directory, json.loads(Path(source, "config.json").read_text()), tensors)
+    return write_checkpoint(directory, config_of(source), tensors)

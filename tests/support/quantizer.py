@@ -1,6 +1,5 @@
 """Tiny models for the quantizer, and what their quantized checkpoints compute."""
 
-import json
 import re
 from pathlib import Path
 
@@ -99,10 +98,6 @@ def with_outliers(source):
             tensor[:, :2] /= 64
     save_file(tensors, source / "model.safetensors", {"format": "pt"})
     return source
-
-
-def config_of(directory):
-    return json.loads(Path(directory, "config.json").read_text())
 
 
 def float_model(checkpoint):
