@@ -77,19 +77,9 @@ def prepare(
     weight's card. With `batch_invariant`, no sum's order depends on the batch. `known_to_fold` passes on
     what `folds` has said of these rows, which spares FP4 a second measurement.
     """
-    form = weight_format(
-        experts=1 if weight.codes.ndim == 2 else len(weight.codes),
-        n=weight.rows,
-        k=weight.columns,
-        weight=weight.type,
-        activation=activation,
-        backend=backends.for_capability(capability(weight.codes.device)).name
-        if backend == "auto"
-        else backend,
-        gated=gated,
-        exact=exact,
-        batch_invariant=batch_invariant,
-    )
+    if backend == "auto":
+        backend = backends.for_capability(capability(weight.codes.device)).name
+    form = _format_of(weight, activation, backend, gated=gated, exact=exact, batch_invariant=batch_invariant)
     folded = folded_weight(weight, form)
     if exact or (not known_to_fold and harmful(folded.errors)):
         folded.unfold()
@@ -99,12 +89,16 @@ def prepare(
 
 def folds(weight: NibbleWeight, activation: QuantType) -> bool:
     """Whether `prepare` would fold the weight's scales for these activations."""
-    form = weight_format(
+    return not harmful(folded_weight(weight, _format_of(weight, activation, backends.REFERENCE.name)).errors)
+
+
+def _format_of(weight: NibbleWeight, activation: QuantType, backend: str, **options: bool) -> WeightFormat:
+    return weight_format(
         experts=1 if weight.codes.ndim == 2 else len(weight.codes),
         n=weight.rows,
         k=weight.columns,
         weight=weight.type,
         activation=activation,
-        backend=backends.REFERENCE.name,
+        backend=backend,
+        **options,
     )
-    return not harmful(folded_weight(weight, form).errors)
