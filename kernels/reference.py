@@ -143,13 +143,43 @@ def linear(
     return (y if bias is None else y + bias).to(out_dtype)
 
 
+def _best(values: Tensor, count: int) -> Tensor:
+    """Of equal values, the one with the lowest index comes first."""
+    return values.sort(dim=-1, descending=True, stable=True).indices[:, :count]
+
+
+def _scored_top_k(routing: RouterLogits) -> tuple[Tensor, Tensor]:
+    """A group counts for its best score, or with a bias for the sum of its best two."""
+    logits, scoring = routing.logits.float(), routing.scoring
+    scores = {
+        "softmax": lambda: logits.softmax(-1),
+        "sigmoid": logits.sigmoid,
+        "sqrtsoftplus": lambda: torch.nn.functional.softplus(logits).sqrt(),
+    }[scoring.function]()
+    merits = scores if routing.bias is None else scores + routing.bias.float()
+    if scoring.groups > 1:
+        groups = merits.unflatten(-1, (scoring.groups, -1))
+        totals = groups.topk(1 if routing.bias is None else 2).values.sum(-1)
+        barred = torch.ones_like(totals, dtype=torch.bool).scatter(
+            1, _best(totals, scoring.top_groups), False
+        )
+        merits = groups.masked_fill(barred[..., None], -torch.inf).flatten(-2)
+    weights = scores.gather(-1, ids := _best(merits, routing.top_k))
+    if routing.renormalize:
+        weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
+    return ids, weights * scoring.scale
+
+
 def top_k(routing: RouterLogits) -> TopK:
-    """The `top_k` largest of each row's softmax. Of equal logits the lowest id comes first."""
-    logits = routing.logits.float()
-    ids = logits.sort(dim=-1, descending=True, stable=True).indices[:, : routing.top_k]
-    weights = (
-        logits.gather(-1, ids).softmax(-1) if routing.renormalize else logits.softmax(-1).gather(-1, ids)
-    )
+    """Each row's `top_k` best experts, and their scores as weights."""
+    if routing.plain:
+        logits = routing.logits.float()
+        ids = _best(logits, routing.top_k)
+        weights = (
+            logits.gather(-1, ids).softmax(-1) if routing.renormalize else logits.softmax(-1).gather(-1, ids)
+        )
+    else:
+        ids, weights = _scored_top_k(routing)
     return TopK(ids if routing.padding is None else ids.masked_fill(routing.padding[:, None], -1), weights)
 
 

@@ -18,7 +18,7 @@ def test_only_our_section_is_read():
     [
         ({"activation": "fp8"}, "unknown option 'activation'; the valid ones are activations, hoist"),
         ({"activations": "int4"}, 'the valid values are "int8", "fp8"'),
-        ({"kernels": "hopper"}, 'the valid values are "auto", "triton", "reference"'),
+        ({"kernels": "hopper"}, 'the valid values are "auto", "ampere", "triton", "reference"'),
         ({"hoist": 1}, "the valid values are true, false"),
         ({"kernels": None}, "'kernels' cannot be None"),
         ({"group_size": "96"}, "the valid values are 32, 64, 128"),

@@ -19,7 +19,7 @@ _CHOICES: dict[str, tuple[object, ...]] = {
     "attention_bits": (4, 8, 16),
     "expert_bits": (4, 8),
     "head_bits": (8, 16),
-    "kernels": ("auto", "triton", "reference"),
+    "kernels": ("auto", "ampere", "triton", "reference"),
     "exact_scales": (True, False),
 }
 

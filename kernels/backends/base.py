@@ -10,7 +10,7 @@ from torch import Tensor
 from ..gemm.problem import Gemm
 from ..moe import MoECall, Routing
 from ..moe.routing import SortedTokens
-from ..tuning.costs import GemmCosts
+from ..runtime.device import Card
 from ..tuning.tiles import Tile
 from ..weights import KernelWeight, LayerFormats, WeightFormat
 from ..weights.prepare import FoldedWeight
@@ -29,8 +29,8 @@ class Backend(ABC):
     def lay_out(self, folded: FoldedWeight, form: WeightFormat) -> KernelWeight: ...
 
     @abstractmethod
-    def fuses_top_k(self, gate_up: WeightFormat, router_experts: int, top_k: int) -> bool:
-        """Whether it takes `RouterLogits`."""
+    def fuses_top_k(self, gate_up: WeightFormat, router_experts: int, top_k: int, plain: bool) -> bool:
+        """Whether it takes `RouterLogits` of this size, which may be `plain`."""
 
 
 class DecodeKernels(Protocol):
@@ -58,7 +58,6 @@ class GpuBackend(Backend, Generic[T]):
     interleaved: bool  # its blocks of codes; see `weights.pack`
     tile_type: type[T]
     tiles: Sequence[T]  # those that ship
-    costs: GemmCosts
     decode: DecodeKernels | None = None
 
     def lay_out(self, folded: FoldedWeight, form: WeightFormat) -> KernelWeight:
@@ -73,6 +72,10 @@ class GpuBackend(Backend, Generic[T]):
 
     @abstractmethod
     def runs_on(self, capability: int) -> bool: ...
+
+    @abstractmethod
+    def microseconds(self, tile: T, tiles: float, rows: float, form: WeightFormat, card: Card) -> float:
+        """An estimate for `tiles` tiles of `rows` each, good enough to rank tiles."""
 
     @abstractmethod
     def wanted_tile_m(self, mean_rows: float) -> float:

@@ -2,40 +2,34 @@
 
 from collections.abc import Sequence
 
-from torch import Tensor
-
-from ..cuda import routing as cuda_routing
+from ..cuda import gemm as cuda_gemm
 from ..cuda.moe_decode import MoEDecode
 from ..cuda.sm90 import gemm as sm90_gemm
 from ..gemm.problem import Gemm
-from ..moe import Routing, TopK
-from ..moe.routing import SortedTokens
-from ..runtime.nvrtc import Target
-from ..triton import moe_sort
+from ..runtime.device import Card
 from ..tuning import sm90
 from ..tuning.tiles import HopperTile
 from ..weights import WeightFormat
-from .base import GpuBackend
+from .cuda import CudaBackend
 
 
-class Hopper(GpuBackend[HopperTile]):
+class Hopper(CudaBackend[HopperTile]):
     name = "hopper"
-    target = Target(architecture="sm_90a", shared_bytes=227 * 1024)
-    interleaved = True
     tile_type = HopperTile
     tiles = sm90.TILES
-    costs = sm90.COSTS
-    decode: MoEDecode = MoEDecode(target, sm90.decode_is_faster)
+    decode = MoEDecode(sm90.decode_is_faster)
 
     def runs_on(self, capability: int) -> bool:
         return capability == 90
 
-    def takes(self, form: WeightFormat) -> bool:
-        return form.n % 16 == 0 and form.k % 16 == 0 and not form.exact
+    def fuses_top_k(self, gate_up: WeightFormat, router_experts: int, top_k: int, plain: bool) -> bool:
+        """This back end is a default, so it takes no kernel that has only been interpreted."""
+        return plain and super().fuses_top_k(gate_up, router_experts, top_k, plain)
 
-    def fuses_top_k(self, gate_up: WeightFormat, router_experts: int, top_k: int) -> bool:
-        experts = max(gate_up.experts, router_experts)
-        return experts <= cuda_routing.MAX_EXPERTS and top_k <= cuda_routing.MAX_TOP_K
+    def microseconds(
+        self, tile: HopperTile, tiles: float, rows: float, form: WeightFormat, card: Card
+    ) -> float:
+        return sm90.COSTS.microseconds(tile, tiles, rows, form, card.multiprocessors)
 
     def wanted_tile_m(self, mean_rows: float) -> float:
         return sm90.wanted_tile_m(mean_rows)
@@ -44,20 +38,7 @@ class Hopper(GpuBackend[HopperTile]):
         return sm90.down_pass_n(slots, down)
 
     def gemm(self, gemm: Gemm, tile: HopperTile) -> None:
-        sm90_gemm.run(self.target, gemm, tile)
+        sm90_gemm.run(gemm, tile)
 
     def load_gemm(self, gemm: Gemm, tiles: Sequence[HopperTile]) -> None:
-        sm90_gemm.load(self.target, gemm, tiles)
-
-    def sort(
-        self,
-        routing: Routing,
-        sorted_tokens: SortedTokens,
-        expert_map: Tensor | None,
-        down_input_scale: Tensor | None,
-    ) -> None:
-        if sorted_tokens.experts <= cuda_routing.MAX_EXPERTS:
-            cuda_routing.run(self.target, routing, sorted_tokens, expert_map, down_input_scale)
-        else:
-            assert isinstance(routing, TopK)
-            moe_sort.run(routing, sorted_tokens, expert_map, down_input_scale)
+        cuda_gemm.load(sm90_gemm.build, gemm, tiles)

@@ -7,6 +7,7 @@ from torch import Tensor
 from ..gemm.problem import Gemm
 from ..moe import Routing, TopK
 from ..moe.routing import SortedTokens
+from ..runtime.device import Card
 from ..triton import gemm as triton_gemm
 from ..triton import moe_sort
 from ..tuning import portable
@@ -20,13 +21,17 @@ class Triton(GpuBackend[TritonTile]):
     interleaved = False
     tile_type = TritonTile
     tiles = portable.TILES
-    costs = portable.COSTS
 
     def runs_on(self, capability: int) -> bool:
         return True
 
-    def fuses_top_k(self, gate_up: WeightFormat, router_experts: int, top_k: int) -> bool:
+    def fuses_top_k(self, gate_up: WeightFormat, router_experts: int, top_k: int, plain: bool) -> bool:
         return False
+
+    def microseconds(
+        self, tile: TritonTile, tiles: float, rows: float, form: WeightFormat, card: Card
+    ) -> float:
+        return portable.COSTS.microseconds(tile, tiles, rows, form, card.multiprocessors)
 
     def wanted_tile_m(self, mean_rows: float) -> float:
         return portable.wanted_tile_m(mean_rows)

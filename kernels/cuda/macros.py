@@ -4,8 +4,9 @@ from typing import NamedTuple
 
 import torch
 
-from ..moe import Activation, Routing, TopK
+from ..moe import Activation, Routing, Scoring, TopK
 from ..moe.epilogue import FUNCTIONS
+from ..moe.routing import SCORES, SOFTMAX
 from ..quant_types import FP4, FP8, Element, QuantType
 from ..utils import ceil_div
 from ..weights import WeightFormat
@@ -53,17 +54,32 @@ class RouterKind(NamedTuple):
     """For top_k.cuh."""
 
     logit_dtype: torch.dtype
-    per_lane: int  # logits that each lane of a warp holds
+    experts: int
+    scoring: Scoring = SOFTMAX
+    bias_dtype: torch.dtype | None = None
 
     @classmethod
     def of(cls, routing: Routing) -> "RouterKind":
         if isinstance(routing, TopK):
             return cls(torch.float32, 1)
-        return cls(routing.logits.dtype, ceil_div(routing.logits.shape[1], 32))
+        bias_dtype = None if routing.bias is None else routing.bias.dtype
+        return cls(routing.logits.dtype, routing.logits.shape[1], routing.scoring, bias_dtype)
 
-    def macros(self) -> dict[str, int]:
+    def macros(self) -> dict[str, float]:
+        plain, scoring = self.scoring == SOFTMAX and self.bias_dtype is None, self.scoring
+        scored = {
+            "SCORE": SCORES.index(scoring.function),
+            "GROUPS": scoring.groups,
+            "TOP_GROUPS": scoring.top_groups,
+            "GROUP_EXPERTS": self.experts // scoring.groups,
+            "ROUTED_SCALE": float(scoring.scale),
+            "CHOICE_BIAS_BYTES": self.bias_dtype.itemsize if self.bias_dtype else 0,
+            "CHOICE_BIAS_BF16": self.bias_dtype == torch.bfloat16,
+        }
         return {
             "LOGIT_BYTES": self.logit_dtype.itemsize,
             "LOGIT_BF16": self.logit_dtype == torch.bfloat16,
-            "PER_LANE": self.per_lane,
+            "PER_LANE": ceil_div(self.experts, 32),
+            "PLAIN": plain,
+            **({} if plain else scored),
         }

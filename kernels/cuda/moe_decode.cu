@@ -12,6 +12,7 @@
 #include "common/dequantize.cuh"
 #include "common/activation.cuh"
 #include "common/rounding.cuh"
+#include "common/mma.cuh"
 #include "common/top_k.cuh"
 #include "moe_decode_gemv.cuh"
 #include "moe_decode_input.cuh"
@@ -20,7 +21,7 @@
 INLINE Choice local_choice(const Params& p, int token) {
   const int slot = token * TOP_K + min(threadIdx.x % 32, TOP_K - 1);
   const Choice choice =
-      p.logits ? softmax_top_k(p, token) : Choice{__ldcg(p.ids + slot * p.id_stride), __ldcg(p.weights + slot)};
+      p.logits ? choose(p, token) : Choice{__ldcg(p.ids + slot * p.id_stride), __ldcg(p.weights + slot)};
   return {local_expert(p, choice.id), choice.weight};
 }
 

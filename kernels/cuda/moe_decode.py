@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..moe import MoECall, RouterLogits
-from ..runtime.device import multiprocessors
+from ..runtime.device import Card, card, multiprocessors
 from ..runtime.nvrtc import Binary, Kernel, Target, compile_source
 from ..utils import ceil_div
 from ..weights import BLOCK_K, KernelWeight, LayerFormats, WeightFormat
@@ -32,6 +32,7 @@ class Params(NamedTuple):
     channel_scales: Tensor
     out: Tensor
     bias: Tensor | None
+    choice_bias: Tensor | None
     router_experts: int
     logit_stride: int
     renormalize: bool
@@ -97,11 +98,9 @@ def _grid(target: Target, form: WeightFormat, m: int, choices: int, processors: 
 
 
 @functools.cache
-def _grids(
-    target: Target, tokens: int, top_k: int, layer: LayerFormats, device: torch.device
-) -> tuple[Grid, Grid] | None:
+def _grids(tokens: int, top_k: int, layer: LayerFormats, device: torch.device) -> tuple[Grid, Grid] | None:
     """None if these kernels cannot take the layer."""
-    (gate_up, down), processors = layer, multiprocessors(device)
+    (gate_up, down), processors, target = layer, multiprocessors(device), Target.of(device)
     if top_k > _MAX_WARPS:
         return None
     both = (
@@ -119,7 +118,8 @@ def build(target: Target, form: WeightFormat, variant: Variant) -> Binary:
 
 
 @functools.cache
-def _kernel(device: torch.device, target: Target, form: WeightFormat, variant: Variant) -> Kernel:
+def _kernel(device: torch.device, form: WeightFormat, variant: Variant) -> Kernel:
+    target = Target.of(device)
     kernel = Kernel(build(target, form, variant), "moe_decode", target.shared_bytes)
     kernel.prefer_shared_memory()
     return kernel
@@ -129,18 +129,17 @@ def _kernel(device: torch.device, target: Target, form: WeightFormat, variant: V
 class MoEDecode:
     """The `DecodeKernels` of one GPU generation."""
 
-    target: Target
-    beats_tiles: Callable[[int, int, int, LayerFormats, torch.device], bool]  # that generation's heuristic
+    beats_tiles: Callable[[int, int, int, LayerFormats, Card], bool]  # that generation's heuristic
 
     def takes(self, tokens: int, top_k: int, layer: LayerFormats, device: torch.device) -> bool:
         """They split K among warps, in a way that depends on the batch."""
         splits_k = layer[0].allows_split_k and layer[1].allows_split_k
-        return splits_k and _grids(self.target, tokens, top_k, layer, device) is not None
+        return splits_k and _grids(tokens, top_k, layer, device) is not None
 
     def is_faster(
         self, tokens: int, top_k: int, routed: int, layer: LayerFormats, device: torch.device
     ) -> bool:
-        return self.beats_tiles(tokens, top_k, routed, layer, device)
+        return self.beats_tiles(tokens, top_k, routed, layer, card(device))
 
     def variant(self, call: MoECall) -> tuple[Variant, Variant]:
         (gate_up, down), dtype = call.formats, call.out.dtype
@@ -152,10 +151,10 @@ class MoEDecode:
 
     def load(self, call: MoECall) -> None:
         for form, variant in zip(call.formats, self.variant(call), strict=True):
-            _kernel(call.x.device, self.target, form, variant)
+            _kernel(call.x.device, form, variant)
 
     def run(self, call: MoECall, hidden: Tensor) -> None:
-        grids = _grids(self.target, *call.routing.shape, call.formats, call.x.device)
+        grids = _grids(*call.routing.shape, call.formats, call.x.device)
         assert grids is not None
         (first, second), x = self.variant(call), call.x
         scales = call.input_scale if call.x_scale is None else call.x_scale
@@ -195,6 +194,7 @@ class MoEDecode:
             channel_scales=weight.channel_scales,
             out=out,
             bias=bias,
+            choice_bias=router.bias if router else None,
             router_experts=router.logits.shape[1] if router else 0,
             logit_stride=router.logits.stride(0) if router else 0,
             renormalize=router.renormalize if router else False,
@@ -210,5 +210,5 @@ class MoEDecode:
             warps_k=grid.warps_k,
             max_frags=grid.max_frags,
         )
-        kernel = _kernel(x.device, self.target, weight.format, variant)
+        kernel = _kernel(x.device, weight.format, variant)
         kernel.launch(params, blocks=grid.blocks, threads=grid.threads, shared_bytes=grid.shared_bytes)

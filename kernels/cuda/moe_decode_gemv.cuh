@@ -15,6 +15,7 @@ struct Params {
   const float* channel_scales;
   unsigned short* out;
   const unsigned short* bias;  // if BIASED: 16 * FRAGS_N for each expert, gates first
+  const char* choice_bias;
   int router_experts, logit_stride, renormalize, id_stride, map_size, experts;
   int x_stride, scale_stride, is_quantized, out_stride;
   int m;  // rows of `out`, slots or tokens, among which the thread blocks are dealt out
@@ -25,23 +26,6 @@ struct Params {
 constexpr u32 CHOICES = ACTIVATES ? 1 : TOP_K, STEPS = (K + 127) / 128, BLOCKS_N = (FRAGS_N + 3) / 4;
 constexpr u32 OUTPUTS = GATED ? 8 : 16;  // of a fragment
 constexpr int TILE_BYTES = 1024 + 32 * WORDS;
-
-#if FP8
-using Acc = float;
-#define MMA "f32.e4m3.e4m3.f32"
-#define ACC "+f"
-#else
-using Acc = int;
-#define MMA "s32.s8.s8.s32"
-#define ACC "+r"
-#endif
-
-// All eight columns of the MMA hold the same token.
-INLINE void mma(Acc (&d)[4], const u32 (&a)[4], const u32* b) {
-  asm("mma.sync.aligned.m16n8k32.row.col." MMA " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
-      : ACC(d[0]), ACC(d[1]), ACC(d[2]), ACC(d[3])
-      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
-}
 
 // Then come the channel scales of each unit, its sums for each of `warps_k`, and each warp's stages.
 struct alignas(128) Shared {
@@ -97,7 +81,7 @@ struct Partition {
   }
 };
 
-// One warp's tiles.
+// One warp's tiles. All eight columns of its MMAs hold the same token.
 struct Gemv {
   const Params& p;
   const Partition& part;

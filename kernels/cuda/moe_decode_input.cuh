@@ -1,5 +1,12 @@
 // How moe_decode.cu brings its CHOICES input rows into shared memory, rounded as triton/norm_quant.py rounds them.
 
+// Sets the predicate p in one thread of the warp.
+#if ARCH >= 90
+#define ELECT_ONE "elect.sync _|p, 0xffffffff;"
+#else
+#define ELECT_ONE ".reg .u32 lane; mov.u32 lane, %laneid; setp.eq.u32 p, lane, 0;"
+#endif
+
 // The rows follow each other. The block's first `threads` threads share them out, warp by warp.
 struct InputRows {
   const uint4* from;
@@ -39,7 +46,7 @@ struct InputRows {
                       __vmaxu2(v.z & MAGNITUDES, v.w & MAGNITUDES));
     });
     const u32 found = __reduce_max_sync(~0u, max(pair >> 16, pair & 0xffff));
-    asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; @p red.shared.max.u32 [%0], %1; bar.sync 1, %2; }"
+    asm volatile("{ .reg .pred p;" ELECT_ONE "@p red.shared.max.u32 [%0], %1; bar.sync 1, %2; }"
                  ::"r"(address(shared->largest + row)), "r"(found), "r"(threads) : "memory");
   }
 

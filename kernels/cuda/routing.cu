@@ -17,21 +17,22 @@ struct Params {
   int* positions;
   int* sources;
   float* row_weights;
+  const char* choice_bias;
   int tokens, top_k, router_experts, logit_stride, renormalize, id_stride, map_size, experts, tile_m;
   int down_scale_stride;
   int after_top_k;
 };
 
-INLINE void softmax_top_k(const Params& p, int token, int* ids, float* weights) {
+INLINE void store_choices(const Params& p, int token, int* ids, float* weights) {
   const int lane = threadIdx.x % 32;
-  const Choice choice = softmax_top_k(p, token);
+  const Choice choice = choose(p, token);
   if (lane < p.top_k) ids[token * p.top_k + lane] = choice.id, weights[token * p.top_k + lane] = choice.weight;
 }
 
 extern "C" __global__ void top_k(const __grid_constant__ Params p) {
   pdl_wait_and_launch_dependents();
   const int token = (blockIdx.x * blockDim.x + threadIdx.x) / 32;
-  if (token < p.tokens) softmax_top_k(p, token, p.ids, p.weights);
+  if (token < p.tokens) store_choices(p, token, p.ids, p.weights);
 }
 
 // The sum of `value` over the block's earlier threads.
@@ -63,7 +64,7 @@ extern "C" __global__ __launch_bounds__(1024) void sort(const __grid_constant__ 
   pdl_wait_and_launch_dependents();
   if (p.logits)
     for (int token = thread / 32; token < p.tokens; token += blockDim.x / 32)
-      softmax_top_k(p, token, chosen_ids, chosen_weights);
+      store_choices(p, token, chosen_ids, chosen_weights);
   __syncthreads();
 
   int expert = -1, rank = 0;

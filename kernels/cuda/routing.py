@@ -28,6 +28,7 @@ class Params(NamedTuple):
     positions: Tensor
     sources: Tensor
     row_weights: Tensor
+    choice_bias: Tensor | None
     tokens: int
     top_k: int
     router_experts: int
@@ -48,13 +49,12 @@ def build(target: Target, router: RouterKind) -> Binary:
 
 
 @functools.cache
-def _kernels(device: torch.device, target: Target, router: RouterKind) -> tuple[Kernel, Kernel]:
-    binary = build(target, router)
+def _kernels(device: torch.device, router: RouterKind) -> tuple[Kernel, Kernel]:
+    binary = build(Target.of(device), router)
     return Kernel(binary, "top_k"), Kernel(binary, "sort")
 
 
 def run(
-    target: Target,
     routing: Routing,
     sorted_tokens: SortedTokens,
     expert_map: Tensor | None,
@@ -62,7 +62,7 @@ def run(
 ) -> None:
     """Fill `sorted_tokens`."""
     tokens, top_k = routing.shape
-    top_k_kernel, sort_kernel = _kernels(sorted_tokens.tiles.device, target, RouterKind.of(routing))
+    top_k_kernel, sort_kernel = _kernels(sorted_tokens.tiles.device, RouterKind.of(routing))
     router, chosen = (routing, sorted_tokens.top_k) if isinstance(routing, RouterLogits) else (None, routing)
     params = Params(
         logits=router.logits if router else None,
@@ -75,6 +75,7 @@ def run(
         positions=sorted_tokens.positions,
         sources=sorted_tokens.sources,
         row_weights=sorted_tokens.row_weights,
+        choice_bias=router.bias if router else None,
         tokens=tokens,
         top_k=top_k,
         router_experts=router.logits.shape[1] if router else 0,

@@ -2,6 +2,6 @@
 
 from .epilogue import Activation, Adapter, Epilogue
 from .problem import MoECall
-from .routing import RouterLogits, Routing, TopK
+from .routing import RouterLogits, Routing, Scoring, TopK
 
-__all__ = ["Activation", "Adapter", "Epilogue", "MoECall", "RouterLogits", "Routing", "TopK"]
+__all__ = ["Activation", "Adapter", "Epilogue", "MoECall", "RouterLogits", "Routing", "Scoring", "TopK"]

@@ -2,7 +2,10 @@
 
 from dataclasses import dataclass, replace
 
+import torch
 from torch import Tensor
+
+_FLOATS = torch.float32, torch.bfloat16, torch.float16
 
 
 @dataclass(frozen=True)
@@ -27,25 +30,62 @@ class TopK:
         return self if ids is self.ids and weights is self.weights else TopK(ids, weights)
 
 
+SCORES = ("softmax", "sigmoid", "sqrtsoftplus")
+MAX_GROUPS = 32  # a lane of a warp each
+
+
+@dataclass(frozen=True)
+class Scoring:
+    """How logits become choices and their weights; see `reference.top_k`."""
+
+    function: str = "softmax"
+    groups: int = 1  # of consecutive experts
+    top_groups: int = 1  # among which a token chooses
+    scale: float = 1.0  # of the weights, at the end
+
+    def suits(self, experts: int, top_k: int) -> bool:
+        size, rest = divmod(experts, max(self.groups, 1))
+        grouped = 0 < self.top_groups <= self.groups <= MAX_GROUPS and not rest
+        grouped = grouped and (size > 1 or self.groups == 1)
+        return self.function in SCORES and grouped and 0 < top_k <= self.top_groups * size
+
+
+SOFTMAX = Scoring()
+
+
 @dataclass(frozen=True)
 class RouterLogits:
-    """A routing still to be made: a softmax, then its `top_k` largest, with ties going to the lowest id."""
+    """A routing still to be made: the `top_k` best scores, with ties going to the lowest id."""
 
     logits: Tensor  # [tokens, experts]
     top_k: int
     renormalize: bool  # the chosen weights are scaled to sum to one
     padding: Tensor | None = None  # bool [tokens]: rows that get no expert
+    scoring: Scoring = SOFTMAX
+    bias: Tensor | None = None  # [experts]: added to the scores for choosing, and not for weighting
 
     @property
     def shape(self) -> tuple[int, int]:
         return self.logits.shape[0], self.top_k
 
+    @property
+    def plain(self) -> bool:
+        """The largest logits are then the choices."""
+        return self.scoring == SOFTMAX and self.bias is None
+
     def contiguous(self) -> "RouterLogits":
-        if not 0 < self.top_k <= self.logits.shape[1]:
-            raise ValueError(f"cannot choose {self.top_k} of {self.logits.shape[1]} experts")
+        experts, bias = self.logits.shape[1], self.bias
+        if not self.scoring.suits(experts, self.top_k):
+            raise ValueError(f"cannot choose {self.top_k} of {experts} experts by {self.scoring}")
         if self.padding is not None and (self.padding.shape != self.shape[:1] or self.padding.itemsize != 1):
             raise ValueError(f"{self.padding.dtype} {tuple(self.padding.shape)} is not a flag for each token")
-        return self if self.logits.stride(1) == 1 else replace(self, logits=self.logits.contiguous())
+        if bias is not None and (bias.shape != (experts,) or bias.dtype not in _FLOATS):
+            raise ValueError(f"{bias.dtype} {tuple(bias.shape)} is not a bias for each of {experts} experts")
+        if self.logits.stride(1) == 1 and (bias is None or bias.is_contiguous()):
+            return self
+        return replace(
+            self, logits=self.logits.contiguous(), bias=None if bias is None else bias.contiguous()
+        )
 
 
 Routing = TopK | RouterLogits

@@ -16,7 +16,7 @@ import torch
 import triton
 from torch import Tensor
 
-from ..moe import Activation
+from ..moe import Activation, Scoring
 from ..weights import KernelWeight, WeightFormat
 
 T = TypeVar("T")
@@ -40,7 +40,7 @@ class _Recipe:
     complete: bool = True
 
 
-_PLAIN = frozenset({type, bool, int, float, str, torch.dtype, WeightFormat, Activation})
+_PLAIN = frozenset({type, bool, int, float, str, torch.dtype, WeightFormat, Activation, Scoring})
 _readers: dict[type, Callable[[Any], tuple[Any, ...]]] = {}
 _recipes: dict[Hashable, _Recipe] = {}
 _recording: ContextVar[_Recipe | None] = ContextVar("recording", default=None)

@@ -16,6 +16,7 @@ import torch
 from cuda.bindings import driver, nvrtc
 from triton.runtime.cache import get_cache_manager
 
+from . import device as cards
 from . import launch_cache
 
 _FOLDER = Path(__file__).parents[1] / "cuda"
@@ -26,13 +27,29 @@ _OPTIONS = ("--std=c++17", "--fmad=false", "--ptxas-options=--warn-on-spills")
 class Target(NamedTuple):
     """A GPU generation, as the compiler and the launchers must know it."""
 
-    architecture: str
-    shared_bytes: int  # the most that one thread block may have
+    capability: int  # whose instructions and shared memory the code may use
+    architecture: str  # of the machine code
+
+    @classmethod
+    def for_card(cls, capability: int, real: int | None = None) -> "Target":
+        """`real` is the card that is to run the code, if that is another."""
+        return cls(capability, "sm_90a" if capability == 90 else f"sm_{real or capability}")
+
+    @classmethod
+    @functools.cache
+    def of(cls, device: torch.device) -> "Target":
+        return cls.for_card(cards.card(device).capability, cards.real_capability(device))
+
+    @property
+    def shared_bytes(self) -> int:
+        return cards.shared_bytes(self.capability)
 
 
 class Binary(NamedTuple):
     cubin: bytes
     warnings: str
+    ptx: str
+    target: Target
 
 
 @functools.cache
@@ -64,6 +81,12 @@ def _checked(result: tuple[Any, ...]) -> Any:
     return values[0] if len(values) == 1 else values
 
 
+def _output(program: Any, kind: str) -> bytes:
+    room = bytearray(_checked(getattr(nvrtc, f"nvrtcGet{kind}Size")(program)))
+    _checked(getattr(nvrtc, f"nvrtcGet{kind}")(program, room))
+    return bytes(room)
+
+
 def compile_source(
     name: str,
     target: Target,
@@ -77,29 +100,28 @@ def compile_source(
         path.relative_to(_FOLDER).as_posix(): path.read_text() for path in sorted(_FOLDER.rglob("*.cuh"))
     }
     headers |= generated or {}
-    options = [f"--gpu-architecture={target.architecture}", *_OPTIONS]
+    options = [f"--gpu-architecture={target.architecture}", f"-DARCH={target.capability}", *_OPTIONS]
     options += [f"-D{key}={f'{x!r}f' if isinstance(x, float) else int(x)}" for key, x in macros.items()]
     identity = repr((source, headers, options, _checked(nvrtc.nvrtcVersion())))
     cache = get_cache_manager(hashlib.sha256(identity.encode()).hexdigest())
-    if (code_file := cache.get_file("code.cubin")) and (log_file := cache.get_file("log.txt")):
-        return Binary(Path(code_file).read_bytes(), Path(log_file).read_text())
+    found = [Path(path) for path in map(cache.get_file, ("code.cubin", "log.txt", "code.ptx")) if path]
+    if len(found) == 3:
+        return Binary(found[0].read_bytes(), found[1].read_text(), found[2].read_text(), target)
 
     texts, names = [text.encode() for text in headers.values()], [key.encode() for key in headers]
     program = _checked(nvrtc.nvrtcCreateProgram(source.encode(), name.encode(), len(headers), texts, names))
     (status,) = nvrtc.nvrtcCompileProgram(program, len(options), [option.encode() for option in options])
-    raw_log = bytearray(_checked(nvrtc.nvrtcGetProgramLogSize(program)))
-    _checked(nvrtc.nvrtcGetProgramLog(program, raw_log))
-    log = raw_log.decode().strip("\0 \n")
+    log = _output(program, "ProgramLog").decode().strip("\0 \n")
     if status != 0:
         raise RuntimeError(
             f'NVRTC cannot compile {name}; the option "kernels": "triton" needs no NVRTC.\n{log}'
         )
-    code = bytearray(_checked(nvrtc.nvrtcGetCUBINSize(program)))
-    _checked(nvrtc.nvrtcGetCUBIN(program, code))
+    code, ptx = _output(program, "CUBIN"), _output(program, "PTX").decode().rstrip("\0")
     _checked(nvrtc.nvrtcDestroyProgram(program))
     cache.put(log, "log.txt", binary=False)
-    cache.put(bytes(code), "code.cubin")
-    return Binary(bytes(code), log)
+    cache.put(ptx, "code.ptx", binary=False)
+    cache.put(code, "code.cubin")
+    return Binary(code, log, ptx, target)
 
 
 class Kernel:
@@ -114,7 +136,7 @@ class Kernel:
         pdl = driver.CUlaunchAttribute()
         pdl.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
         pdl.value.programmaticStreamSerializationAllowed = 1
-        self.attributes = [pdl]
+        self.attributes = [pdl] if binary.target.capability >= 90 else []
         self.device_index = torch.cuda.current_device()
 
     def prefer_shared_memory(self) -> None:
@@ -125,7 +147,7 @@ class Kernel:
     def launch(
         self, params: tuple[Any, ...], *, blocks: int, threads: int, shared_bytes: int | None = None
     ) -> None:
-        """Start on the current stream with PDL, so without waiting for its last kernel; see `pdl_wait`."""
+        """Start on the current stream. With PDL that does not wait for its last kernel; see `pdl_wait`."""
         count, head, tail = _layout(type(params))
         pointers, pack, integers, function = (
             params[:count],
@@ -138,7 +160,8 @@ class Kernel:
         config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
         config.sharedMemBytes = self.shared_bytes if shared_bytes is None else shared_bytes
         config.hStream = driver.CUstream(launch_cache.current_stream(self.device_index))
-        config.attrs, config.numAttrs = self.attributes, 1
+        if self.attributes:
+            config.attrs, config.numAttrs = self.attributes, len(self.attributes)
 
         def start(addresses: Sequence[int]) -> None:
             argument = ctypes.c_char_p(pack(*addresses) + integers)

@@ -248,8 +248,8 @@ def run(gemm: Gemm, tile: TritonTile) -> None:
 
 
 def _launch(gemm: Gemm, tile: TritonTile, tiles: int) -> None:
-    weight, form = gemm.weight, gemm.weight.format
-    if 100 <= capability(gemm.x.device) < 120 and form.group_size <= 32 and tile.m >= 128:
+    weight, form, arch = gemm.weight, gemm.weight.format, capability(gemm.x.device)
+    if 100 <= arch < 120 and form.group_size <= 32 and tile.m >= 128:
         tile = replace(tile, stages=1)  # with prefetching, Triton 3.8 compiles it to a trap
     launch(
         _gemm,
@@ -287,6 +287,7 @@ def _launch(gemm: Gemm, tile: TritonTile, tiles: int) -> None:
         **activation_options(gemm.activation),
         num_warps=tile.warps,
         num_stages=tile.stages,
-        # Triton waits after every MMA, so only a second resident block hides the dequantizing.
-        maxnreg=128 if tile.warps == 8 and not form.exact else None,
+        # Triton waits after every asynchronous MMA, so only a second resident block hides the dequantizing.
+        # With `mma.sync`, that limit would spill.
+        maxnreg=128 if tile.warps == 8 and not form.exact and 90 <= arch < 120 else None,
     )

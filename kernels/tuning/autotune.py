@@ -1,7 +1,7 @@
 """Times the plans that may suit a layer, on generated weights, to find the fastest at each batch size."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 import torch
@@ -10,42 +10,31 @@ from .. import ops, reference
 from ..gemm import dense
 from ..moe import Activation, Epilogue, MoECall, RouterLogits, pipeline
 from ..ops.checks import check_moe
-from ..utils import ceil_div
-from ..weights import Fp4Weight, Int4Weight, KernelWeight, LayerFormats, NibbleWeight, WeightFormat
+from ..weights import KernelWeight, LayerFormats
 from . import plans
 from .files import Entry
 from .plans import Plan
+from .samples import prepared, random_weight
 
 TOKENS = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192)
 _MODEL = torch.bfloat16
 _CACHE_BYTES = 200 * 2**20  # weights are rotated until this much has passed, so that they come from memory
 
-Call = Callable[[Plan], object]
+Call = Callable[[Plan | None], object]
 
 
 def device() -> torch.device:
     return torch.device("cuda", torch.cuda.current_device())
 
 
-def _generate(form: WeightFormat, device: torch.device) -> KernelWeight:
-    """A random weight of this very format."""
-    shape = (form.experts, form.n)
-    codes = torch.randint(256, (*shape, ceil_div(form.k, 2)), dtype=torch.uint8, device=device)
-    scales = torch.empty(*shape, ceil_div(form.k, form.group_size), device=device).uniform_(1, 2)
-    weight: NibbleWeight
-    if form.weight.element.floating:
-        scales = scales.to(form.weight.scale_dtype).view(torch.uint8)
-        weight = Fp4Weight(codes, scales, torch.full(shape, 0.003, device=device), form.weight, form.k)
-    else:
-        weight = Int4Weight(codes, scales * 0.003, None, form.group_size, form.k)
-    return ops.prepare(
-        weight,
-        form.activation,
-        backend=form.backend,
-        gated=form.gated,
-        exact=form.exact,
-        batch_invariant=form.batch_invariant,
-    )
+def _copies(layer: LayerFormats) -> list[list[KernelWeight]]:
+    weights = [prepared(random_weight(form, device()), form) for form in layer]
+    copies = [weights]
+    while len(copies) < min(max(_CACHE_BYTES / sum(form.packed_bytes for form in layer), 2), 32):
+        copies.append(
+            [replace(w, values=w.values.clone(), group_scales=w.group_scales.clone()) for w in weights]
+        )
+    return copies
 
 
 def _calls(copies: list[list[KernelWeight]], tokens: int, top_k: int) -> list[Call]:
@@ -55,7 +44,7 @@ def _calls(copies: list[list[KernelWeight]], tokens: int, top_k: int) -> list[Ca
     turns = [copies[i % len(copies)] for i in range(max(len(copies), 8) if tokens <= 512 else 2)]
     if len(copies[0]) == 1:
 
-        def linear(weight: KernelWeight, plan: Plan) -> None:
+        def linear(weight: KernelWeight, plan: Plan | None) -> None:
             q, scale = ops.quantize(x, dtype)  # the kernel before a GEMM affects where its blocks land
             dense.linear(q, scale, weight, None, _MODEL, plan)
 
@@ -85,7 +74,7 @@ def _calls(copies: list[list[KernelWeight]], tokens: int, top_k: int) -> list[Ca
     return calls
 
 
-def _milliseconds(calls: list[Call], plan: Plan) -> float:
+def _milliseconds(calls: list[Call], plan: Plan | None) -> float:
     calls[0](plan)
     graph, times = torch.cuda.CUDAGraph(), []
     with torch.cuda.stream(stream := torch.cuda.Stream()):
@@ -124,14 +113,16 @@ def _fastest(m: int, layer: LayerFormats, time: Callable[[Plan], float]) -> Plan
     return min(sorted(set(finalists), key=measured)[:3], key=lambda plan: measured(plan) + time(plan))
 
 
+def microseconds(layer: LayerFormats, top_k: int, batches: Sequence[int]) -> list[float]:
+    """The layer's time for each number of tokens, with the kernels that a server would take."""
+    copies = _copies(layer)
+    each = (_calls(copies, tokens, top_k) for tokens in batches)
+    return [1000 * _milliseconds(calls, None) / len(calls) for calls in each]
+
+
 def tune(layer: LayerFormats, top_k: int = 1) -> Iterator[Entry]:
     """One entry for each of `TOKENS`. `top_k` is how many of these experts a token visits."""
-    weights = [_generate(form, device()) for form in layer]
-    copies = [weights]
-    while len(copies) < min(max(_CACHE_BYTES / sum(form.packed_bytes for form in layer), 2), 32):
-        copies.append(
-            [replace(w, values=w.values.clone(), group_scales=w.group_scales.clone()) for w in weights]
-        )
+    copies = _copies(layer)
     for tokens in TOKENS:
         time = functools.partial(_milliseconds, _calls(copies, tokens, top_k))
         yield Entry(tokens * top_k, _fastest(tokens * top_k, layer, time).tiles)

@@ -1,10 +1,11 @@
-"""A small model of a GEMM's time, which ranks tiles where no tuning file does."""
+"""Small models of time, which rank tiles where no tuning file does, and choose the decode kernels."""
 
 import math
 from dataclasses import dataclass
 
+from ..runtime.device import Card
 from ..utils import ceil_div
-from ..weights import BLOCK_K, WeightFormat
+from ..weights import BLOCK_K, LayerFormats, WeightFormat
 from .tiles import Tile
 
 
@@ -43,3 +44,24 @@ class GemmCosts:
 def visited_experts(tokens: int, top_k: int, experts: int) -> float:
     """How many experts get a token, on average, under even routing."""
     return experts * (1 - (1 - min(top_k / experts, 1)) ** tokens)
+
+
+@dataclass(frozen=True, kw_only=True)
+class DecodeCosts:
+    """Rates are one multiprocessor's warp tiles (16 weight rows by a step) in a microsecond."""
+
+    decode_rate: float
+    tiled_rate: float
+    launches: float  # microseconds, of those that the decode kernels save
+
+    def decode_is_faster(self, tokens: int, top_k: int, routed: int, layer: LayerFormats, card: Card) -> bool:
+        """The decode kernels give every (token, choice) slot the same share of the chip."""
+        visited = visited_experts(tokens, top_k, routed) * layer[0].experts / routed
+        warp_tiles = (
+            sum(form.n / 16 * (form.padded_k / BLOCK_K + 0.6) for form in layer) / card.multiprocessors
+        )
+        fetching = (
+            sum(form.packed_bytes / form.experts for form in layer) / card.bytes_per_microsecond / 0.875
+        )
+        tiled = visited * max(fetching, warp_tiles / self.tiled_rate) + self.launches
+        return tokens <= 16 and tokens * top_k * warp_tiles / self.decode_rate < tiled

@@ -12,7 +12,7 @@ import torch
 
 from .. import backends
 from ..quant_types import INT4, QuantType
-from ..runtime.device import multiprocessors
+from ..runtime.device import Card, card
 from ..utils import ceil_div, round_up
 from ..weights import BLOCK_K, LayerFormats, WeightFormat
 from . import files
@@ -42,11 +42,11 @@ def even_tile_m(m: int, most: int) -> int:
     return round_up(ceil_div(m, ceil_div(m, most)), 16)
 
 
-def estimate(m: int, layer: LayerFormats, processors: int) -> Plan:
+def estimate(m: int, layer: LayerFormats, card: Card) -> Plan:
     """The cost model's choice for `m` tokens of a dense layer, or (token, choice) slots of experts."""
 
     def time(tile: Tile, tiles: float, rows: float, form: WeightFormat) -> float:
-        return backends.on_gpu(form).costs.microseconds(tile, tiles, rows, form, processors)
+        return backends.on_gpu(form).microseconds(tile, tiles, rows, form, card)
 
     if len(layer) == 1:
         plans = [Plan(even_tile_m(m, tile.m), (tile,)) for tile in candidates(layer[0])]
@@ -95,7 +95,7 @@ def reachable_tiles(layer: LayerFormats, device: torch.device) -> list[list[Tile
 def choose(m: int, layer: LayerFormats, device: torch.device) -> Plan:
     entries = _tuned(layer, device)
     if not entries:
-        return replace(estimate(m, layer, multiprocessors(device)), layer=layer)
+        return replace(estimate(m, layer, card(device)), layer=layer)
     # What suits some rows suits somewhat fewer, but can be far too small for a few more.
     tiles = next((entry for entry in entries if entry.m >= m), entries[-1]).tiles
     most = min(tile.m for tile in tiles)

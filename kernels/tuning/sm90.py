@@ -2,12 +2,10 @@
 
 import functools
 
-import torch
-
 from ..gemm.problem import Gemm
-from ..runtime.device import bytes_per_microsecond, multiprocessors
-from ..weights import BLOCK_K, LayerFormats, WeightFormat
-from .costs import GemmCosts, visited_experts
+from ..runtime.device import Card
+from ..weights import LayerFormats, WeightFormat
+from .costs import DecodeCosts, GemmCosts
 from .tiles import HopperTile
 
 TILES = (
@@ -51,16 +49,10 @@ def wanted_tile_m(mean_rows: float) -> float:
 
 
 @functools.lru_cache(maxsize=2**14)
-def decode_is_faster(tokens: int, top_k: int, routed: int, layer: LayerFormats, device: torch.device) -> bool:
-    """The decode kernels save launches, but give every (token, choice) slot the same share of the chip."""
-    if tokens > 16:
-        return False
-    processors, fp8 = multiprocessors(device), layer[0].activation.element.floating
-    visited = visited_experts(tokens, top_k, routed) * layer[0].experts / routed
-    warp_tiles = sum(form.n / 16 * (form.padded_k / BLOCK_K + 0.6) for form in layer)
-    fetching = sum(form.packed_bytes / form.experts for form in layer) / bytes_per_microsecond(device) / 0.875
-    tiled = visited * max(fetching, warp_tiles / 40 / processors) + (9.5 if fp8 else 7)
-    return tokens * top_k * warp_tiles / (18.8 if fp8 else 29.4) / processors < tiled
+def decode_is_faster(tokens: int, top_k: int, routed: int, layer: LayerFormats, card: Card) -> bool:
+    fp8 = layer[0].activation.element.floating
+    costs = DecodeCosts(decode_rate=18.8 if fp8 else 29.4, tiled_rate=40, launches=9.5 if fp8 else 7)
+    return costs.decode_is_faster(tokens, top_k, routed, layer, card)
 
 
 def down_pass_n(slots: int, down: WeightFormat) -> int:

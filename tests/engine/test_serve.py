@@ -18,9 +18,10 @@ from tests.support.compressed import FP8_STATIC, INT8_STATIC, quantization_confi
 from tests.support.large_model import LAYERS, QWEN3_30B_A3B, VOCAB_SIZE, write_qwen3_moe
 from tests.support.server import Server
 from vllm_w4a8 import cpu
+from vllm_w4a8.kernels.runtime.device import capability
 
 ON_GPU = not cpu.enabled() and torch.cuda.is_available()
-CAPABILITY = torch.cuda.get_device_capability() if ON_GPU else None
+CAPABILITY = capability(torch.device("cuda")) if ON_GPU else None
 
 
 @dataclass(frozen=True)
@@ -40,8 +41,8 @@ SCHEMES = {
 }
 
 if ON_GPU:
-    SHAPE, KERNELS = QWEN3_30B_A3B, ("auto", "triton")
-    NAMES = [name for name in SCHEMES if "fp8" not in name or CAPABILITY >= (8, 9)]
+    SHAPE, KERNELS = QWEN3_30B_A3B, ("auto", "ampere", "triton")
+    NAMES = [name for name in SCHEMES if "fp8" not in name or CAPABILITY >= 89]
 else:
     SHAPE = QWEN3_30B_A3B | dict(hidden_size=256, moe_intermediate_size=128, num_experts=16)
     SHAPE |= dict(num_attention_heads=2, num_key_value_heads=1)
@@ -147,7 +148,7 @@ def test_log_probabilities_agree_with_the_reference(servers, measurements, capsy
 
 @pytest.mark.parametrize(("name", "kernels"), CASES)
 def test_the_kernels_asked_for_ran(servers, measurements, name, kernels):
-    backend = "hopper" if (kernels, CAPABILITY) == ("auto", (9, 0)) else "triton" if ON_GPU else "reference"
+    backend = kernels if kernels != "auto" else {None: "reference", 90: "hopper"}.get(CAPABILITY, "triton")
     runs = f"INT4 (groups of {128 if SCHEMES[name].inputs else 64}) x {SCHEMES[name].activations} on"
     for state, expected in (
         (measurements[name, kernels].result().state, backend),

@@ -1,8 +1,10 @@
 """Every kernel compiles, for cards that need not be present."""
 
 import os
+import re
 import subprocess
 import sys
+from itertools import product
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,12 +12,15 @@ import pytest
 import torch
 
 from tests.support import kernels as k
-from vllm_w4a8.kernels import backends
+from tests.support.offline import disassemble
 from vllm_w4a8.kernels.cuda import moe_decode
 from vllm_w4a8.kernels.cuda import routing as cuda_routing
+from vllm_w4a8.kernels.cuda.gemm import Variant
 from vllm_w4a8.kernels.cuda.macros import Numerics, RouterKind
+from vllm_w4a8.kernels.cuda.sm80 import gemm as sm80_gemm
 from vllm_w4a8.kernels.cuda.sm90 import gemm as sm90_gemm
-from vllm_w4a8.kernels.runtime.nvrtc import compile_source
+from vllm_w4a8.kernels.moe import Scoring
+from vllm_w4a8.kernels.runtime.nvrtc import Target, compile_source
 
 
 @pytest.mark.parametrize("arch", [80, 90, *(pytest.param(n, marks=pytest.mark.slow) for n in (89, 100, 120))])
@@ -46,39 +51,80 @@ FP4_GEMMS = {
 }
 
 
-def gemm_cases():
+KINDS = GEMMS | FP4_GEMMS | {"int8-gate-up": numerics(k.INT8, 32, k.SILU), "fp8-down": numerics(k.FP8, 32)}
+DEEPSEEK = RouterKind(torch.float32, 256, Scoring("sigmoid", 8, 4, 2.5), torch.float32)
+HOPPER = Target.for_card(90)
+
+
+def cases(*axes, always):
+    """Cards come first. Those before 8.9 have no FP8."""
+    for case in product(*axes):
+        if case[0] >= 89 or "fp8" not in case[-1]:
+            yield pytest.param(*case, marks=() if always(*case) else pytest.mark.slow)
+
+
+def assert_clean(binary):
+    """ptxas only warns when it spills registers, or makes the asynchronous MMAs wait for each other."""
+    assert binary.cubin.startswith(b"\x7fELF") and not binary.warnings
+
+
+def hopper_always(card, tile, name):
     """Of FP4's, every run compiles the tile that has the fewest registers to spare."""
-    for tile in k.HOPPER_TILES:
-        for name, kind in (GEMMS | FP4_GEMMS).items():
-            always = name in GEMMS or (tile == k.HOPPER_TILES[5] and kind.activation)
-            yield pytest.param(tile, kind, id=f"{name}-{tile}", marks=() if always else pytest.mark.slow)
-
-
-@pytest.mark.parametrize(("tile", "kind"), list(gemm_cases()))
-def test_hopper_gemm(tile, kind):
-    """ptxas only warns when it makes the asynchronous MMAs wait for each other, or spills registers."""
-    code, warnings = sm90_gemm.build(backends.HOPPER.target, tile, sm90_gemm.Variant(kind, quantized=False))
-    assert code.startswith(b"\x7fELF") and not warnings
+    return name in GEMMS or (tile == k.HOPPER_TILES[5] and name in FP4_GEMMS and "gate-up" in name)
 
 
 @pytest.mark.parametrize(
-    "kind",
-    [*GEMMS.values(), numerics(k.INT8, 32, k.SILU), numerics(k.FP8, 32), *FP4_GEMMS.values()],
-    ids=[*GEMMS, "int8-gate-up", "fp8-down", *FP4_GEMMS],
+    ("card", "tile", "name"),
+    list(cases([90], k.HOPPER_TILES, GEMMS | FP4_GEMMS, always=hopper_always)),
+    ids=str,
 )
-def test_hopper_decode_kernels(kind):
-    form, variant = (
-        k.weight_format(256, 1024, 2048, "hopper"),
-        moe_decode.Variant(kind, 8, RouterKind(torch.bfloat16, 8)),
-    )
-    code, warnings = moe_decode.build(backends.HOPPER.target, form, variant)
-    assert code.startswith(b"\x7fELF") and not warnings
+def test_hopper_gemm(card, tile, name):
+    assert_clean(sm90_gemm.build(Target.for_card(card), tile, Variant(KINDS[name], quantized=False)))
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
-def test_hopper_routing(dtype):
-    code, warnings = cuda_routing.build(backends.HOPPER.target, RouterKind(dtype, 8))
-    assert code.startswith(b"\x7fELF") and not warnings
+def ampere_always(card, tile, name):
+    """The tile that has the fewest registers to spare. The interpreter's tests compile others, for 8.9."""
+    return tile == k.AMPERE_TILES[-1] and name == "int8-gate-up"
+
+
+@pytest.mark.parametrize(
+    ("card", "tile", "name"),
+    list(cases([80, 86, 89, 120], k.AMPERE_TILES, KINDS, always=ampere_always)),
+    ids=str,
+)
+def test_ampere_gemm(card, tile, name):
+    binary = sm80_gemm.build(Target.for_card(card), tile, Variant(KINDS[name], quantized=False))
+    assert_clean(binary)
+    # A step has two units of two MMAs for each fragment and eight tokens, at every height.
+    wanted = sum(4 * tile.frags_n * m // 8 for m in range(16, tile.m + 1, 16))
+    assert len(re.findall(r"[IQ]MMA\.16832", disassemble(binary.cubin))) == wanted
+
+
+def decode_always(card, name):
+    return card == 90 or (card, name) in {(80, "int8-down"), (86, "int8-gate-up"), (120, "fp8-gate-up")}
+
+
+@pytest.mark.parametrize(("card", "name"), list(cases([80, 86, 89, 90, 120], KINDS, always=decode_always)))
+def test_decode_kernels(card, name):
+    form = k.weight_format(256, 1024, 2048, "hopper")
+    router = DEEPSEEK if name in GEMMS else RouterKind(torch.bfloat16, 256)
+    assert_clean(moe_decode.build(Target.for_card(card), form, moe_decode.Variant(KINDS[name], 8, router)))
+
+
+@pytest.mark.parametrize("card", [80, 90, *(pytest.param(n, marks=pytest.mark.slow) for n in (86, 89, 120))])
+@pytest.mark.parametrize("router", [RouterKind(torch.bfloat16, 256), DEEPSEEK], ids=["softmax", "deepseek"])
+def test_routing(card, router):
+    assert_clean(cuda_routing.build(Target.for_card(card), router))
+
+
+def test_an_older_generations_code_for_hopper_has_only_its_instructions():
+    def instructions(target):
+        variant = Variant(KINDS["int8-down"], quantized=False)
+        binary = sm80_gemm.build(target, k.AMPERE_TILES[0], variant)
+        return set(re.findall("griddepcontrol|stmatrix|movmatrix|sm_90", binary.ptx))
+
+    assert instructions(Target.for_card(86, real=90)) == {"movmatrix", "sm_90"}
+    assert instructions(HOPPER) == {"griddepcontrol", "stmatrix", "sm_90"}
 
 
 def test_a_launcher_whose_params_differ_from_the_kernels_does_not_compile():
@@ -86,4 +132,4 @@ def test_a_launcher_whose_params_differ_from_the_kernels_does_not_compile():
     swapped = NamedTuple("Params", [*fields[:-2], fields[-1], fields[-2]])
     macros = RouterKind(torch.float32, 1).macros() | {"FUSED_SLOTS": 32}
     with pytest.raises(RuntimeError, match='failed with "Params::after_top_k differs'):
-        compile_source("routing.cu", backends.HOPPER.target, swapped, macros)
+        compile_source("routing.cu", HOPPER, swapped, macros)

@@ -9,7 +9,9 @@ import json
 import sys
 import traceback
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +27,7 @@ from vllm_w4a8.kernels.moe import (
     Epilogue,
     RouterLogits,
     Routing,
+    Scoring,
     TopK,
     pipeline,
     scratch,
@@ -66,7 +69,8 @@ def _run_moe(x: Tensor, weights: Any, routing: Routing, plan: Plan | None, **giv
         x, scale = ops.quantize(x, weights[0].format.activation.element.dtype, given.pop("input_scale", None))
     call = k.moe_call(x, weights, routing, out, x_scale=scale, **given)
     if plan is None:
-        backends.HOPPER.decode.run(call, out.new_empty(len(x) * routing.shape[1], weights[1].format.k))
+        hidden = out.new_empty(len(x) * routing.shape[1], weights[1].format.k)
+        backends.on_gpu(weights[0].format).decode.run(call, hidden)
     else:
         pipeline.run(call, plan)
     return out
@@ -86,6 +90,7 @@ def _moe(
     hoisted: bool = False,
     activation: Activation = k.SILU,
     biased: bool = False,
+    scored: bool = False,
 ) -> Call:
     """`route` is the type of the ids, some of which name no expert, or of the logits."""
     (count, hidden, width), tokens, backend = shape, tokens or 2 * tile.m + 3, k.backend_of(tile)
@@ -101,6 +106,8 @@ def _moe(
     if route.is_floating_point:
         padding = torch.arange(tokens, device=k.DEVICE) % 5 == 4 if tokens % 2 else None
         routing = RouterLogits(_random(tokens, known, dtype=route), top_k, bool(tokens % 2), padding)
+        if scored:
+            routing = replace(routing, scoring=Scoring("sigmoid", 4, 2, 2.5), bias=_positive(known))
     else:
         ids = reference.top_k(RouterLogits(_random(tokens, known), top_k, True)).ids.to(route).contiguous()
         ids[::5, -1], ids[3::7, 0] = -1, known
@@ -198,9 +205,9 @@ def _overrun() -> Call:
 
 
 def _cases() -> Iterator[tuple[str, Callable[[], Call]]]:
-    hopper = k.HOPPER_TILES if capability(k.DEVICE) == 90 else ()
-    small = [tiles[0] for tiles in (k.TRITON_TILES, hopper) if tiles]
-    for index, tile in enumerate((*hopper, *k.TRITON_TILES)):
+    cuda = [each.tiles for each in (backends.AMPERE, backends.HOPPER) if each.runs_on(capability(k.DEVICE))]
+    small = [tiles[0] for tiles in (k.TRITON_TILES, *cuda)]
+    for index, tile in enumerate(chain(*cuda, k.TRITON_TILES)):
         group = (32, 64, 128)[index % 3]
         yield f"{tile} int8 experts", partial(_moe, tile)
         yield f"{tile} int8 static experts", partial(_moe, tile, static=True)
@@ -222,12 +229,16 @@ def _cases() -> Iterator[tuple[str, Callable[[], Call]]]:
         oai, relu2 = Activation(alpha=1.7, beta=1.0, limit=7.0), Activation("relu2", gated=False)
         yield f"{name} full epilogue", partial(_epilogue, tile, k.INT8, oai, True)
         yield f"{name} static epilogue", partial(_epilogue, tile, k.FP8, relu2, False)
-        if tile in hopper:
+        if tile in k.AMPERE_TILES:  # Hopper has the same routing kernels
             for dtype in torch.bfloat16, torch.float16, torch.float32:
                 for tokens in 1, 32, 33, 200:
                     case = partial(thin, tokens=tokens, top_k=6, route=dtype, mapped=tokens % 2 == 0)
                     yield f"top-k of {tokens} {dtype} rows", case
             yield "top-k of 32", partial(thin, tokens=9, top_k=32, route=torch.float32)
+            scored = partial(_moe, tile, shape=(40, 48, 16), top_k=6, route=torch.float32, scored=True)
+            for tokens in 1, 33:
+                yield f"biased groups of {tokens} rows", partial(scored, tokens=tokens)
+            yield "decode from biased groups", partial(scored, tokens=2, tiled=False)
     for dtype in k.INT8, k.FP8:
         yield f"exact scales {dtype}", partial(_dense, small[0], dtype, 32, (33, 171), uneven=True)
         yield f"gathered rows {dtype}", partial(_gather, dtype)
@@ -244,8 +255,8 @@ def _cases() -> Iterator[tuple[str, Callable[[], Call]]]:
     yield "odd experts", partial(_moe, small[0], shape=(5, 72, 29), top_k=3)
     yield "gptq int4", partial(_columns, 0, 32, INT4)
     yield "gptq fp4, last block", partial(_columns, 32, 13, FP4)
-    for dtype, group in ((k.INT8, 128), (k.FP8, 32), (k.INT8, 64)) if hopper else ():
-        few = partial(_moe, hopper[0], dtype, group, shape=(16, 1040, 400), tiled=False)
+    for dtype, group in ((k.INT8, 128), (k.FP8, 32), (k.INT8, 64)) if cuda else ():
+        few = partial(_moe, small[-1], dtype, group, shape=(16, 1040, 400), tiled=False)
         for tokens in 1, 2, 11:
             name = f"decode {dtype}/{group}, {tokens} tokens"
             yield (
@@ -254,16 +265,19 @@ def _cases() -> Iterator[tuple[str, Callable[[], Call]]]:
             )
             chosen = partial(few, tokens=tokens, route=torch.int64, mapped=True, hoisted=tokens == 2)
             yield f"{name}, static", partial(chosen, static=True)
-    for fp4, activation in (("mxfp4", k.OAI), ("nvfp4", k.RELU2)) if hopper else ():
+    for fp4, activation in (("mxfp4", k.OAI), ("nvfp4", k.RELU2)) if cuda else ():
         biased = partial(
-            _moe, hopper[0], group=fp4, shape=(16, 1040, 400), activation=activation, biased=True
+            _moe, small[-1], group=fp4, shape=(16, 1040, 400), activation=activation, biased=True
         )
         yield f"decode {fp4}, biased", partial(biased, tokens=6, tiled=False)
     if k.ON_GPU:  # the slowest under a sanitizer
-        widest = (hopper or k.TRITON_TILES)[-1]
+        widest = [k.TRITON_TILES, *cuda][-1][-1]
         yield "terms dropped from L2", partial(_moe, widest, shape=(4, 1088, 16), tokens=503, top_k=4)
-        yield "many tiles for each block", partial(_dense, small[-1], shape=(2064, 144), tokens=403)
         for tile in small:
+            yield (
+                f"{k.backend_of(tile)} many tiles a block",
+                partial(_dense, tile, shape=(2064, 144), tokens=403),
+            )
             yield (
                 f"{k.backend_of(tile)} groups of tiles",
                 partial(_dense, tile, shape=(4112, 4112), tokens=19),

@@ -11,9 +11,9 @@ from torch._dynamo.utils import clear_compilation_metrics, get_compilation_metri
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from vllm_w4a8.kernels import backends
 from vllm_w4a8.kernels.cuda import routing
 from vllm_w4a8.kernels.cuda.macros import RouterKind
+from vllm_w4a8.kernels.runtime.nvrtc import Target
 from vllm_w4a8.report import report
 
 _compiled: list[str] = []
@@ -63,7 +63,7 @@ class Probe:
         return {"card": torch.cuda.get_device_name(), "reserved": torch.cuda.memory_reserved()}
 
     def soak_plant_compilations(self: Any) -> None:
-        routing.build(backends.HOPPER.target, RouterKind(torch.float16, 31))
+        routing.build(Target.for_card(90), RouterKind(torch.float16, 990))
         x = torch.ones(3, device=self.device)
         if x.is_cuda:
             _planted[(1,)](x)

@@ -8,7 +8,7 @@ import torch
 from vllm_w4a8.kernels import backends, ops, reference
 from vllm_w4a8.kernels.moe import Activation, MoECall, RouterLogits, pipeline
 from vllm_w4a8.kernels.quant_types import INT4, MXFP4, NVFP4, Element, QuantType
-from vllm_w4a8.kernels.runtime.device import capability
+from vllm_w4a8.kernels.runtime.device import Card, capability
 from vllm_w4a8.kernels.tuning.plans import Plan
 from vllm_w4a8.kernels.utils import ceil_div
 from vllm_w4a8.kernels.weights import Fp4Weight, Int4Weight, pack_nibbles
@@ -18,9 +18,18 @@ ON_GPU = not os.environ.get("TRITON_INTERPRET")
 DEVICE = torch.device("cuda:0" if ON_GPU else "cpu")
 INT8, FP8 = torch.int8, torch.float8_e4m3fn
 MODEL = torch.bfloat16 if ON_GPU else torch.float16  # the interpreter rounds to bfloat16 wrongly
-HOPPER_TILES, TRITON_TILES = backends.HOPPER.tiles, backends.TRITON.tiles
+HOPPER_TILES, AMPERE_TILES, TRITON_TILES = backends.HOPPER.tiles, backends.AMPERE.tiles, backends.TRITON.tiles
+
+# By their datasheets.
+CARDS = {
+    "H100": Card(90, 132, 1980.0, 3.35e6),
+    "A100": Card(80, 108, 1410.0, 2.04e6),
+    "RTX 3090": Card(86, 82, 1695.0, 0.936e6),
+    "RTX 5090": Card(120, 170, 2410.0, 1.79e6),
+}
 
 needs_hopper = pytest.mark.skipif(capability(DEVICE) != 90, reason="needs a Hopper GPU")
+slow_without_a_gpu = () if ON_GPU else pytest.mark.slow
 needs_fp8 = pytest.mark.skipif(0 < capability(DEVICE) < 89, reason="this GPU has no FP8")
 each_dtype = pytest.mark.parametrize("dtype", [INT8, pytest.param(FP8, marks=needs_fp8)], ids=["int8", "fp8"])
 FP4_TYPES = {"mxfp4": MXFP4, "nvfp4": NVFP4}  # these names stand wherever INT4's group size can
@@ -30,10 +39,18 @@ SILU, OAI, RELU2 = (
     Activation(alpha=1.702, beta=1.0, limit=1.0),
     Activation("relu2", gated=False),
 )
-each_backend = pytest.mark.parametrize("backend", ["triton", pytest.param("hopper", marks=needs_hopper)])
+CUDA_BACKENDS = [pytest.param("hopper", marks=needs_hopper), pytest.param("ampere", marks=slow_without_a_gpu)]
+each_backend = pytest.mark.parametrize("backend", ["triton", *CUDA_BACKENDS])
+each_cuda_backend = pytest.mark.parametrize("backend", CUDA_BACKENDS)
 each_triton_tile = pytest.mark.parametrize("tile", TRITON_TILES, ids=str)
 each_tile = pytest.mark.parametrize(
-    "tile", [*TRITON_TILES, *(pytest.param(tile, marks=needs_hopper) for tile in HOPPER_TILES)], ids=str
+    "tile",
+    [
+        *TRITON_TILES,
+        *(pytest.param(tile, marks=needs_hopper) for tile in HOPPER_TILES),
+        *(pytest.param(tile, marks=slow_without_a_gpu) for tile in AMPERE_TILES),
+    ],
+    ids=str,
 )
 
 

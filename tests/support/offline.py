@@ -167,6 +167,8 @@ def main(arch):
             sass = disassemble(kernel.asm["cubin"])
             assert re.search(r"MMA\b", sass), "the GEMM does not use tensor cores"
             assert not re.search(r"HGMMA\S* RZ", sass), "ptxas replaced an 8-bit MMA by a no-op"
+            folded = not kernel.src.constants[(kernel.src.fn.arg_names.index("EXACT"),)]
+            assert 90 <= arch < 120 or not folded or "STACK:0" in sass, "the GEMM spills registers"
         print(kernel.name)
 
 

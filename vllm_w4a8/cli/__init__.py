@@ -4,7 +4,7 @@ import argparse
 from collections.abc import Sequence
 
 from .. import __version__
-from . import bench, compare, demo, inspect, quantize, tune
+from . import bench, check, compare, demo, inspect, quantize, tune
 
 # Each module has a docstring, `add_arguments(parser)` and `run(arguments)`. It imports PyTorch and vLLM
 # only when it runs, so that `--help` answers at once.
@@ -12,6 +12,7 @@ _COMMANDS = {
     "demo": demo,
     "inspect": inspect,
     "bench": bench,
+    "check": check,
     "tune": tune,
     "quantize": quantize,
     "compare": compare,

@@ -7,6 +7,7 @@ from vllm.platforms import current_platform
 from ..errors import NAME
 from ..kernels import backends
 from ..kernels.quant_types import FP8, INT8, Element
+from ..kernels.runtime.device import acting_capability
 
 
 @dataclass(frozen=True)
@@ -21,7 +22,7 @@ class Target:
         capability = current_platform.is_cuda() and current_platform.get_device_capability()
         if not capability:
             raise ValueError(f"{NAME} runs on NVIDIA GPUs, not on {current_platform.device_name}")
-        return cls(capability.to_int())
+        return cls(acting_capability(capability.to_int()))
 
     def __str__(self) -> str:
         return "in CPU mode" if self.capability is None else f"on compute capability {self.capability / 10}"

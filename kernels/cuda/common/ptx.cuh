@@ -1,4 +1,5 @@
 // Instructions of sm_80 and later that C++ has no word for. Shared memory is addressed by 32-bit offsets.
+// ARCH is the compute capability whose instructions the code may use.
 
 using u32 = unsigned;
 using u64 = unsigned long long;
@@ -21,10 +22,12 @@ INLINE void cp_async_16_if(bool condition, u32 to, const void* column, u32 row, 
                ::"r"(to), "l"(column), "r"(row), "r"(bytes), "r"(u32(condition)) : "memory");
 }
 
-INLINE void cp_async_16_once(u32 to, const void* from) {
+INLINE void cp_async_16(u32 to, const void* from, u64 policy) {
   asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;"
-               ::"r"(to), "l"(from), "l"(cache_policy(true)) : "memory");
+               ::"r"(to), "l"(from), "l"(policy) : "memory");
 }
+
+INLINE void cp_async_16_once(u32 to, const void* from) { cp_async_16(to, from, cache_policy(true)); }
 
 INLINE void cp_async_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
@@ -55,6 +58,18 @@ INLINE void store_word(u32 to, int word) { asm volatile("st.shared.b32 [%0], %1;
 INLINE void ldmatrix(u32 (&to)[4], u32 row) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "r"(row) : "memory");
+}
+
+// Stores two 8 x 8 matrices of 16-bit values, each transposed, as 16 rows of 16 bytes.
+INLINE void store_transposed(u32 to, int lane, u32 first, u32 second) {
+  if constexpr (ARCH >= 90) {
+    asm volatile("stmatrix.sync.aligned.m8n8.x2.trans.shared.b16 [%0], {%1, %2};"
+                 ::"r"(to + lane % 16 * 16), "r"(first), "r"(second) : "memory");
+  } else {
+    asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(first));
+    asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(second));
+    store_word(to + 4 * lane, first), store_word(to + 128 + 4 * lane, second);
+  }
 }
 
 INLINE u32 prmt(u32 a, u32 b, u32 selector) {

@@ -1,11 +1,15 @@
-// Softmax top-k. macros.py defines LOGIT_BYTES, LOGIT_BF16 and PER_LANE (the router's experts over 32).
+// A router's top-k, as `reference.top_k` has it. `RouterKind` in macros.py defines the macros; PER_LANE is the router's
+// experts over 32, and lane l holds experts l, 32 + l and so on.
 
-INLINE float load_logit(const char* row, int expert) {
-  if constexpr (LOGIT_BYTES == 4) return __ldcg(reinterpret_cast<const float*>(row) + expert);
-  return widen<LOGIT_BF16>(__ldcg(reinterpret_cast<const unsigned short*>(row) + expert));
+template <int BYTES, bool IS_BF16>
+INLINE float load_float(const char* row, int expert) {
+  if constexpr (BYTES == 4) return __ldcg(reinterpret_cast<const float*>(row) + expert);
+  return widen<IS_BF16>(__ldcg(reinterpret_cast<const unsigned short*>(row) + expert));
 }
 
-constexpr bool NARROW = LOGIT_BYTES == 2;  // then a key has ten spare bits, for the id
+INLINE float load_logit(const char* row, int expert) { return load_float<LOGIT_BYTES, LOGIT_BF16>(row, expert); }
+
+constexpr bool NARROW = PLAIN && LOGIT_BYTES == 2;  // then a key has ten spare bits, for the id
 
 // Floats as unsigned integers in the same order, and back.
 INLINE u32 to_key(float x) { return __float_as_uint(x) ^ (__float_as_int(x) >> 31 | 0x80000000); }
@@ -18,25 +22,22 @@ struct Choice {
   float weight;
 };
 
-// One warp's job: softmax over a token's logits, then the largest, ties going to the lowest id. Lane j gets choice j.
-template <class Router>
-INLINE Choice softmax_top_k(const Router& r, int token) {
+// A choice whose weight is `share / total`.
+struct Share {
+  u32 id;
+  float share, total;
+};
+
+struct Ranked {
+  u32 key, id;
+};
+
+// Lane j gets the j-th largest of the warp's keys, ties going to the lowest id. A key of 0 is none.
+INLINE Ranked take_largest(u32 (&keys)[PER_LANE], int count) {
   const int lane = threadIdx.x % 32;
-  const bool skipped = r.padding && __ldcg(reinterpret_cast<const char*>(r.padding) + token);
-  const char* row = r.logits + i64(token) * r.logit_stride * LOGIT_BYTES;
-  float logits[PER_LANE];
-  u32 keys[PER_LANE];
-#pragma unroll
-  for (int i = 0; i < PER_LANE; ++i)
-    logits[i] = load_logit(row, min(32 * i + lane, r.router_experts - 1)) + 0.0f;  // no -0
-#pragma unroll
-  for (int i = 0; i < PER_LANE; ++i) {
-    const u32 id = 32 * i + lane, key = to_key(logits[i]);
-    keys[i] = id >= r.router_experts ? 0 : NARROW ? key & ~1023 | 1023 - id : key;
-  }
   u32 my_key = 0, my_id = 0;
 #pragma unroll 1
-  for (int j = 0; j < r.top_k; ++j) {
+  for (int j = 0; j < count; ++j) {
     u32 best = keys[0], id = lane;
 #pragma unroll
     for (int i = 1; i < PER_LANE; ++i)
@@ -48,15 +49,53 @@ INLINE Choice softmax_top_k(const Router& r, int token) {
     for (int i = 0; i < PER_LANE; ++i)
       if (NARROW ? keys[i] == key : 32 * i + lane == winner) keys[i] = 0;
   }
-  const float largest = from_key(__shfl_sync(~0u, my_key, 0));
-  const float mine = lane < r.top_k ? expf(from_key(my_key) - largest) : 0;
+  return {my_key, my_id};
+}
+
+INLINE float warp_sum(float x) {
+#pragma unroll
+  for (int distance = 16; distance; distance /= 2) x += __shfl_xor_sync(~0u, x, distance);
+  return x;
+}
+
+#if PLAIN
+
+// Softmax keeps the order, so the logits choose, and only the chosen need an exponential.
+template <class Router>
+INLINE Share choose_from(const Router& r, const char* row, const float (&logits)[PER_LANE]) {
+  const int lane = threadIdx.x % 32;
+  u32 keys[PER_LANE];
+#pragma unroll
+  for (int i = 0; i < PER_LANE; ++i) {
+    const u32 id = 32 * i + lane, key = to_key(logits[i]);
+    keys[i] = id >= r.router_experts ? 0 : NARROW ? key & ~1023 | 1023 - id : key;
+  }
+  const Ranked chosen = take_largest(keys, r.top_k);
+  const float largest = from_key(__shfl_sync(~0u, chosen.key, 0));
+  const float mine = lane < r.top_k ? expf(from_key(chosen.key) - largest) : 0;
   float total = r.renormalize ? mine : 0;
   if (!r.renormalize)
 #pragma unroll
     for (int i = 0; i < PER_LANE; ++i) total += 32 * i + lane < r.router_experts ? expf(logits[i] - largest) : 0;
+  return {chosen.id, mine, warp_sum(total)};
+}
+
+#else
+#include "common/top_k_scored.cuh"
+#endif
+
+// One warp's job. Lane j gets the token's choice j.
+template <class Router>
+INLINE Choice choose(const Router& r, int token) {
+  const int lane = threadIdx.x % 32;
+  const bool skipped = r.padding && __ldcg(reinterpret_cast<const char*>(r.padding) + token);
+  const char* row = r.logits + i64(token) * r.logit_stride * LOGIT_BYTES;
+  float logits[PER_LANE];
 #pragma unroll
-  for (int distance = 16; distance; distance /= 2) total += __shfl_xor_sync(~0u, total, distance);
-  return {skipped ? -1 : int(my_id), mine / total};
+  for (int i = 0; i < PER_LANE; ++i)
+    logits[i] = load_logit(row, min(32 * i + lane, r.router_experts - 1)) + 0.0f;  // no -0
+  const Share chosen = choose_from(r, row, logits);
+  return {skipped ? -1 : int(chosen.id), chosen.share / chosen.total};
 }
 
 // An expert's number on this rank, or -1.

@@ -13,10 +13,12 @@
 #include "common/rounding.cuh"
 #include "sm90/ptx.cuh"
 #include "sm90/wgmma.cuh"
+#include "common/gemm_work.cuh"
+#include "common/gemm_weights.cuh"
 #include "sm90/scheduler.cuh"
 #include "sm90/producers.cuh"
 #include "sm90/mainloop.cuh"
-#include "sm90/epilogue.cuh"
+#include "common/gemm_epilogue.cuh"
 
 // Split-K over a cluster: its first block adds the others' sums to its own, in order. True in that block.
 INLINE bool reduce_split_k(Accumulators& acc) {
@@ -43,7 +45,7 @@ INLINE void consume(const Params& p, Pipeline pipeline, int steps) {
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), lane = threadIdx.x % 32;
   Accumulators acc = {};
   for_each_tile(p, [&](const WorkTile& work) {
-    WeightFragments weights(warp, lane);
+    Weights weights(warp, lane);
     mbarrier_wait(pipeline.full(), pipeline.phase);
     weights.load(pipeline, 0), weights.load(pipeline, 1);
     float scales[FRAGS_N][2];
@@ -56,7 +58,8 @@ INLINE void consume(const Params& p, Pipeline pipeline, int steps) {
     __syncwarp();
     weights.dequantize(0);
     mainloop_for_rows<16, TILE_M>(work.rows, acc, weights, pipeline, steps);
-    if (SPLIT_K == 1 || reduce_split_k(acc)) epilogue(p, work, acc, scales, warp, lane);
+    if (SPLIT_K == 1 || reduce_split_k(acc))
+      epilogue(p, work, acc, scales, [&] { return shared->row_scales[warp]; }, warp, lane);
   });
 }
 

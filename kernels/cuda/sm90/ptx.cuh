@@ -57,11 +57,6 @@ INLINE void send_to_first(u32 to, const Word* w, u32 barrier) {
                ::"r"(to), "r"(barrier), "r"(bits(w[0])), "r"(bits(w[1])), "r"(bits(w[2])), "r"(bits(w[3])) : "memory");
 }
 
-INLINE void stmatrix_transposed(u32 row, u32 first, u32 second) {
-  asm volatile("stmatrix.sync.aligned.m8n8.x2.trans.shared.b16 [%0], {%1, %2};"
-               ::"r"(row), "r"(first), "r"(second) : "memory");
-}
-
 INLINE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 INLINE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 

@@ -8,11 +8,9 @@ import torch
 from tests.support import kernels as k
 from vllm_w4a8.kernels import backends, ops
 from vllm_w4a8.kernels.cuda import moe_decode
-from vllm_w4a8.kernels.moe import RouterLogits, TopK, pipeline
+from vllm_w4a8.kernels.moe import RouterLogits, Scoring, TopK, pipeline
 from vllm_w4a8.kernels.tuning import sm90
 from vllm_w4a8.kernels.tuning.plans import Plan
-
-TILED = Plan(16, k.HOPPER_TILES[:1] * 2)
 
 
 def check(layer, x, scale, routing, expert_map=None, down_scale=None):
@@ -23,15 +21,16 @@ def check(layer, x, scale, routing, expert_map=None, down_scale=None):
     } | layer.fields
     scales["down_input_scale"] = None if "down_bias" in scales else down_scale
     call = k.moe_call(x, layer.weights, routing, out, expert_map=expert_map, **scales)
-    backends.HOPPER.decode.run(call, hidden)
-    pipeline.run(replace(call, out=tiled), TILED)
+    backend = backends.on_gpu(call.gate_up.format)
+    backend.decode.run(call, hidden)
+    pipeline.run(replace(call, out=tiled), Plan(16, backend.tiles[:1] * 2))
     ops.moe(k.moe_call(x, layer.references, routing, expected, expert_map=expert_map, **scales))
     assert k.worst_row_error(out, expected) < k.TOLERANCES[layer.dtype][0]
     assert layer.dtype == k.FP8 or torch.equal(out, tiled)
     return torch.stack((out, expected))
 
 
-@k.needs_hopper
+@k.each_cuda_backend
 @k.each_dtype
 @pytest.mark.parametrize(
     ("count", "hidden", "width", "top_k", "group", "features"),
@@ -48,12 +47,14 @@ def check(layer, x, scale, routing, expert_map=None, down_scale=None):
         (24, 1040, 528, 8, "nvfp4", {}),
     ],
 )
-def test_any_shape_scale_and_routing(dtype, count, hidden, width, top_k, group, features):
-    layer = k.Layer("hopper", dtype, count, hidden, width, group, **features)
+def test_any_shape_scale_and_routing(backend, dtype, count, hidden, width, top_k, group, features):
+    if hidden * width > 2**15 and not k.ON_GPU:
+        pytest.skip("too large to interpret")
+    layer = k.Layer(backend, dtype, count, hidden, width, group, **features)
     static = (torch.rand(count + 1, device=k.DEVICE) + 1) * 0.03
     expert_map = (torch.randperm(count + 2, device=k.DEVICE) - 2).clamp(min=-1).int()
     results = []
-    for tokens in 1, 3, 11:
+    for tokens in (1, 3, 11) if k.ON_GPU else (3,):
         x, logits = (torch.randn(tokens, n, device=k.DEVICE).to(k.MODEL) for n in (hidden, count))
         padding = torch.arange(tokens, device=k.DEVICE) == 2
         padded = check(layer, x, None, RouterLogits(logits, top_k, True, padding))
@@ -69,10 +70,17 @@ def test_any_shape_scale_and_routing(dtype, count, hidden, width, top_k, group, 
         assert k.worst_row_error(*torch.cat(results[kind::4], 1).flatten(1)) < 0.05
 
 
-@k.needs_hopper
+@pytest.mark.parametrize("backend", [pytest.param("hopper", marks=k.needs_hopper), "ampere"])
+def test_a_biased_router_with_groups(backend):
+    layer, x, logits = k.Layer(backend, count=8, hidden=80, width=48), k.random(2, 80), k.random(2, 8).float()
+    routing = RouterLogits(logits, 3, True, None, Scoring("sigmoid", 4, 2, 2.5), k.random(8).float() / 4)
+    assert check(layer, x, None, routing).all(-1).all()
+
+
+@k.each_cuda_backend
 @pytest.mark.parametrize(("tokens", "launches"), [(1, 2), (17, 0)])
-def test_which_batches_take_them(monkeypatch, tokens, launches):
-    layer, seen, run = k.Layer("hopper", count=64), [], moe_decode.MoEDecode._launch
+def test_which_batches_take_them(monkeypatch, backend, tokens, launches):
+    layer, seen, run = k.Layer(backend, count=64), [], moe_decode.MoEDecode._launch
     monkeypatch.setattr(
         moe_decode.MoEDecode, "_launch", lambda *given, **named: seen.append(run(*given, **named))
     )
@@ -84,12 +92,10 @@ def test_which_batches_take_them(monkeypatch, tokens, launches):
     ("dtype", "count", "hidden", "width", "top_k", "most"),
     [(k.INT8, 128, 2048, 768, 8, 8), (k.INT8, 8, 4096, 14336, 2, 2), (k.FP8, 256, 2048, 512, 8, 4)],
 )
-def test_the_rule_agrees_with_measurements_on_an_h100(monkeypatch, dtype, count, hidden, width, top_k, most):
-    monkeypatch.setattr(sm90, "multiprocessors", lambda device: 132)
-    monkeypatch.setattr(sm90, "bytes_per_microsecond", lambda device: 3.35e6)
+def test_the_rule_agrees_with_measurements_on_an_h100(dtype, count, hidden, width, top_k, most):
     layer = (
         k.weight_format(count, 2 * width, hidden, "hopper", dtype, gated=True),
         k.weight_format(count, hidden, width, "hopper", dtype),
     )
-    taken = [sm90.decode_is_faster.__wrapped__(n, top_k, count, layer, k.DEVICE) for n in (1, most, 2 * most)]
+    taken = [sm90.decode_is_faster(n, top_k, count, layer, k.CARDS["H100"]) for n in (1, most, 2 * most)]
     assert taken == [True, True, False]

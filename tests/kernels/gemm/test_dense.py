@@ -24,7 +24,7 @@ def run(weight, dtype, tile, tokens, tile_m=None, exact=False, model=k.MODEL):
 @pytest.mark.parametrize("group", [32, 64, 128, *k.FP4_TYPES])
 def test_every_tile(tile, dtype, group):
     """Rows, columns and tokens all end in a partial tile. On a GPU the pipeline of stages goes round."""
-    weight = k.random_weight(*((2064, 2896) if k.ON_GPU else (80, 208)), group=group)
+    weight = k.random_weight(*((2064, 2896) if k.ON_GPU else (80, 128 * tile.split_k + 80)), group=group)
     for rows in range(16, tile.m + 1, 16) if k.ON_GPU else [tile.m]:
         run(weight, dtype, tile, (21 if k.ON_GPU else 1) * rows + 3, rows)
 

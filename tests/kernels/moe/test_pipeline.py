@@ -2,8 +2,8 @@ import pytest
 import torch
 
 from tests.support import kernels as k
-from vllm_w4a8.kernels import ops
-from vllm_w4a8.kernels.cuda.sm90 import gemm as sm90_gemm
+from vllm_w4a8.kernels import backends, ops
+from vllm_w4a8.kernels.cuda import gemm as cuda_gemm
 from vllm_w4a8.kernels.moe import RouterLogits, TopK
 from vllm_w4a8.kernels.runtime.device import multiprocessors
 from vllm_w4a8.kernels.runtime.nvrtc import Kernel
@@ -11,8 +11,13 @@ from vllm_w4a8.kernels.tuning import sm90
 
 
 def paths(backend):
-    """On Hopper a few tokens run in tiles only if they are given one."""
-    return [None, k.HOPPER_TILES[0]] if backend == "hopper" else [None]
+    """In CUDA a few tokens run in tiles only if they are given one."""
+    return [None] if backend == "triton" else [None, backends.ON_GPU[backend].tiles[0]]
+
+
+def cpu_shape(tile):
+    """Split-K needs a step for each share."""
+    return {"count": 2, "hidden": 128 * tile.split_k + 16, "width": 128 * tile.split_k - 48}
 
 
 @k.each_tile
@@ -20,7 +25,7 @@ def paths(backend):
 @pytest.mark.parametrize("static", [False, True])
 @pytest.mark.parametrize("group", [32, 64, 128] if k.ON_GPU else [64])
 def test_every_tile(tile, dtype, static, group):
-    shape = {"count": 24, "hidden": 1040, "width": 528} if k.ON_GPU else {"count": 2, "hidden": 144}
+    shape = {"count": 24, "hidden": 1040, "width": 528} if k.ON_GPU else cpu_shape(tile)
     layer = k.Layer(k.backend_of(tile), dtype, group=group, **shape)
     down_scale = (torch.rand(layer.count, device=k.DEVICE) + 1) * 0.03 if static else None
     for tokens in (1, 150, 1500) if k.ON_GPU else (18,):
@@ -35,7 +40,7 @@ NEMOTRON = dict(group="nvfp4", activation=k.RELU2)
 @k.each_dtype
 @pytest.mark.parametrize("features", [GPT_OSS, NEMOTRON], ids=["gpt-oss", "nemotron"])
 def test_every_tile_with_fp4_biases_and_other_activations(tile, dtype, features):
-    shape = {"count": 24, "hidden": 1040, "width": 528} if k.ON_GPU else {"count": 2, "hidden": 144}
+    shape = {"count": 24, "hidden": 1040, "width": 528} if k.ON_GPU else cpu_shape(tile)
     layer = k.Layer(k.backend_of(tile), dtype, **features, **shape)
     for tokens in (1, 150, 1500) if k.ON_GPU else (5,):
         layer.check(*layer.inputs(tokens), tile)
@@ -50,7 +55,9 @@ def test_int8_is_bit_identical_in_any_batch_and_tile(backend, features):
     layer = k.Layer(backend, count=3, **features, **shape)
     q, scale, routing = layer.inputs(257 if k.ON_GPU else 17, top_k=3)
     whole = layer.check(q, scale, routing)
-    for tile in k.HOPPER_TILES if backend == "hopper" else k.TRITON_TILES:
+    for tile in backends.ON_GPU[backend].tiles:
+        if not all(tile.fits(weight.format) for weight in layer.weights):
+            continue
         for part in (slice(5, 6), slice(None)):
             some = TopK(routing.ids[part], routing.weights[part])
             assert torch.equal(layer.run(q[part], scale[part], some, tile), whole[part])
@@ -99,11 +106,12 @@ def test_padding_rows_may_hold_anything(backend):
         assert torch.equal(layer.run(dirty, None, TopK(routing.ids, weights), tile), clean)
 
 
-@k.needs_hopper
+@pytest.mark.gpu
+@k.each_cuda_backend
 @pytest.mark.parametrize("tokens", [1, 4000])
-def test_multiprocessors_can_be_left_to_communication(monkeypatch, tokens):
-    layer, grids, launch = k.Layer("hopper", count=8, hidden=1024, width=512), [], Kernel.launch
-    inputs, tile = layer.inputs(tokens), None if tokens == 1 else k.HOPPER_TILES[7]
+def test_multiprocessors_can_be_left_to_communication(monkeypatch, backend, tokens):
+    layer, grids, launch = k.Layer(backend, count=8, hidden=1024, width=512), [], Kernel.launch
+    inputs, tile = layer.inputs(tokens), None if tokens == 1 else backends.ON_GPU[backend].tiles[-1]
     whole = layer.check(*inputs, tile)
 
     def counted(kernel, params, **sizes):
@@ -113,7 +121,7 @@ def test_multiprocessors_can_be_left_to_communication(monkeypatch, tokens):
     monkeypatch.setattr(Kernel, "launch", counted)
     layer.fields["spare_sms"] = 20
     assert torch.equal(layer.run(*inputs, tile), whole)
-    gemms = [blocks for kind, blocks in grids if kind is sm90_gemm.Params]
+    gemms = [blocks for kind, blocks in grids if kind is cuda_gemm.Params]
     assert len(gemms) == 2 and (tokens == 1 or gemms == [multiprocessors(k.DEVICE) - 20] * 2)
 
 
@@ -135,11 +143,12 @@ def test_odd_shapes():
     layer.check(*layer.inputs(6, top_k=3))
 
 
-@k.needs_hopper
+@pytest.mark.gpu
+@k.each_cuda_backend
 @pytest.mark.parametrize("tokens", [1, 32, 33, 700])
-def test_from_unquantized_input_and_logits_in_a_graph(tokens):
+def test_from_unquantized_input_and_logits_in_a_graph(backend, tokens):
     """Replays overlap each kernel with its neighbours, and reuse the scratch at once."""
-    layer = k.Layer("hopper", count=40, hidden=512, width=256)
+    layer = k.Layer(backend, count=40, hidden=512, width=256)
     inputs = [torch.empty(4, tokens, width, dtype=k.MODEL, device=k.DEVICE).normal_() for width in (512, 40)]
     outputs = torch.empty_like(inputs[0])
 

@@ -3,7 +3,7 @@ import torch
 
 from tests.support import kernels as k
 from vllm_w4a8.kernels import backends, reference
-from vllm_w4a8.kernels.moe import RouterLogits, TopK
+from vllm_w4a8.kernels.moe import RouterLogits, Scoring, TopK
 from vllm_w4a8.kernels.moe.routing import SortedTokens, max_tiles
 
 
@@ -58,14 +58,83 @@ def test_sort(backend, tokens, top_k, experts, tile_m):
     assert_sorted(sorted_tokens, chosen)
 
 
-@k.needs_hopper
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
-@pytest.mark.parametrize(("experts", "top_k"), [(8, 2), (128, 8), (40, 32), (896, 22)])
+def check_top_k(routing):
+    """Every CUDA back end has the same kernels."""
+    sorted_tokens = unsorted(routing.shape[0] * routing.top_k, routing.logits.shape[1], 32)
+    backends.AMPERE.sort(routing, sorted_tokens, None, None)
+    assert_sorted(sorted_tokens, reference.top_k(routing))
+
+
+def batches(on_gpu):
+    """Tokens, and whether to renormalize. Beyond 32 tokens, top-k is a kernel of its own."""
+    return (
+        [(1, True), (9, False), (32, True), (33, False), (on_gpu, True)]
+        if k.ON_GPU
+        else [(5, True), (33, False)]
+    )
+
+
+def padding_of(tokens, wanted):
+    return torch.arange(tokens, device=k.DEVICE) % 5 == 4 if wanted else None
+
+
+def slow(*case):
+    return pytest.param(*case, marks=k.slow_without_a_gpu)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, slow(torch.float16), slow(torch.float32)])
+@pytest.mark.parametrize(("experts", "top_k"), [slow(8, 2), (128, 8), slow(40, 32), slow(896, 22)])
 def test_top_k(dtype, experts, top_k):
-    for tokens, renormalize in [(1, True), (9, False), (32, True), (33, False), (2000, True)]:
+    for tokens, renormalize in batches(2000):
         logits = (torch.randn(tokens, experts, device=k.DEVICE) * 8).round().div(4).to(dtype)  # full of ties
-        padding = torch.arange(tokens, device=k.DEVICE) % 5 == 4 if renormalize else None
-        routing = RouterLogits(logits, top_k, renormalize, padding)
-        sorted_tokens = unsorted(tokens * top_k, experts, 32)
-        backends.HOPPER.sort(routing, sorted_tokens, None, None)
-        assert_sorted(sorted_tokens, reference.top_k(routing))
+        check_top_k(RouterLogits(logits, top_k, renormalize, padding_of(tokens, renormalize)))
+
+
+FLOAT, BFLOAT = torch.float32, torch.bfloat16
+
+
+@pytest.mark.parametrize(
+    ("experts", "top_k", "scoring", "dtype", "bias_dtype"),
+    [
+        (256, 8, Scoring("sigmoid", 8, 4, 2.5), FLOAT, FLOAT),  # DeepSeek-V3
+        (160, 6, Scoring("softmax", 8, 3, 16.0), BFLOAT, None),  # DeepSeek-V2, whose groups straddle the warp
+        slow(128, 8, Scoring("sigmoid"), FLOAT, FLOAT),  # GLM-4.5-Air
+        slow(256, 6, Scoring("sqrtsoftplus", scale=1.5), FLOAT, FLOAT),  # DeepSeek-V4
+        slow(896, 16, Scoring("sigmoid", scale=2.8), FLOAT, BFLOAT),
+        slow(64, 6, Scoring("softmax"), torch.float16, torch.float16),
+        slow(48, 5, Scoring("sigmoid"), BFLOAT, None),
+        slow(64, 4, Scoring("softmax", 32, 3), FLOAT, FLOAT),
+        slow(300, 8, Scoring("sigmoid", 3, 1), BFLOAT, BFLOAT),
+    ],
+)
+def test_top_k_by_scores(experts, top_k, scoring, dtype, bias_dtype):
+    """The inputs are the same on any card, since a near tie could go either way."""
+    bias = bias_dtype and (torch.randn(experts) / (100 if scoring.function == "softmax" else 8)).to(
+        k.DEVICE, bias_dtype
+    )
+    for tokens, renormalize in batches(100):
+        logits = (torch.randn(tokens, experts) * 1.5).to(k.DEVICE, dtype)
+        check_top_k(RouterLogits(logits, top_k, renormalize, padding_of(tokens, renormalize), scoring, bias))
+
+
+def test_ties_go_to_the_lowest_group_and_expert_and_scores_may_vanish():
+    logits = torch.tensor([[50.0], [0.0], [-200.0]], device=k.DEVICE).repeat(1, 40)
+    routing = RouterLogits(logits, 7, True, None, Scoring("sigmoid", 8, 2), logits.new_full((40,), -3.0))
+    chosen = reference.top_k(routing)
+    assert chosen.ids.tolist() == [list(range(7))] * 3 and chosen.weights.sum(1).round().tolist() == [1, 1, 0]
+    check_top_k(routing)
+
+
+@pytest.mark.parametrize(
+    ("scoring", "bias", "message"),
+    [
+        (Scoring("tanh"), None, "cannot choose 3 of 8"),
+        (Scoring(groups=3), None, "cannot choose 3 of 8"),
+        (Scoring(groups=4), None, "cannot choose 3 of 8"),
+        (Scoring(), torch.zeros(7), "not a bias for each of 8"),
+        (Scoring(), torch.zeros(8, dtype=torch.float64), "not a bias for each of 8"),
+    ],
+)
+def test_a_router_that_cannot_work_is_refused(scoring, bias, message):
+    with pytest.raises(ValueError, match=message):
+        RouterLogits(torch.zeros(2, 8), 3, True, None, scoring, bias).contiguous()

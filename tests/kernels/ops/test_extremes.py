@@ -10,9 +10,7 @@ from vllm_w4a8.kernels import ops, reference
 from vllm_w4a8.kernels.moe import Activation, TopK
 
 HIDDEN, WIDTH = 128, 64
-each_backend = pytest.mark.parametrize(
-    "backend", ["reference", "triton", pytest.param("hopper", marks=k.needs_hopper)]
-)
+each_backend = pytest.mark.parametrize("backend", ["reference", "triton", *k.CUDA_BACKENDS])
 
 
 def run(backend, x, gains):

@@ -42,7 +42,7 @@ def seed(draw):
 
 
 def sizes(backend, most=MOST_SIZE):
-    return st.integers(1, most // 16).map(lambda n: 16 * n) if backend == "hopper" else st.integers(1, most)
+    return st.integers(1, most // 16).map(lambda n: 16 * n) if backend != "triton" else st.integers(1, most)
 
 
 def weight(draw, *shape, powers=(0,)):
@@ -192,7 +192,7 @@ def test_experts_under_any_routing(backend, dtype, data):
     tiles = tuple(draw(st.sampled_from(candidates(matrix.format))) for matrix in prepared)
     elsewhere = draw(st.sampled_from([0, 0, 1, count]), label="experts on other ranks")
     expert_map = (torch.randperm(count + elsewhere, device=k.DEVICE) - elsewhere).clamp(min=-1).int()
-    route = routing(draw, tokens, count + elsewhere, backend == "hopper")
+    route = routing(draw, tokens, count + elsewhere, backend != "triton")
     static = draw(st.sampled_from([None, 1, count]), label="static scales")
     static = static and (torch.rand(static, device=k.DEVICE) + 1) * 4 / Element.of(dtype).largest
     x = torch.randn(tokens, hidden, device=k.DEVICE).to(model)

@@ -10,7 +10,7 @@ import torch
 
 from tests.support import kernels as k
 from vllm_w4a8.kernels import ops, reference
-from vllm_w4a8.kernels.moe import Activation, Adapter, Epilogue, MoECall, RouterLogits, TopK
+from vllm_w4a8.kernels.moe import Activation, Adapter, Epilogue, MoECall, RouterLogits, Scoring, TopK
 from vllm_w4a8.kernels.runtime import launch_cache
 from vllm_w4a8.kernels.runtime.device import capability
 from vllm_w4a8.kernels.weights import InputMap, KernelWeight
@@ -124,7 +124,7 @@ def others(value, implied=False):
     elif isinstance(value, int | float):
         yield not value if isinstance(value, bool) else value + 1
     else:
-        yield {"silu": "gelu", "triton": "hopper", torch.float32: torch.float16}[value]
+        yield {"silu": "gelu", "softmax": "sigmoid", "triton": "hopper", torch.float32: torch.float16}[value]
 
 
 def key_of(call):
@@ -133,7 +133,7 @@ def key_of(call):
 
 @pytest.mark.parametrize(
     "routing",
-    [TopK(aligned(), aligned()), RouterLogits(aligned(), 2, True, aligned())],
+    [TopK(aligned(), aligned()), RouterLogits(aligned(), 2, True, aligned(), bias=aligned())],
     ids=["top-k", "logits"],
 )
 def test_a_change_to_any_field_of_a_moe_call_changes_its_key(routing):
@@ -228,8 +228,10 @@ def test_what_is_no_tensor_tells_calls_apart(backend):
         (chosen, gelu | other)
         for other in ({}, dict(activation=k.SILU), dict(epilogue=Epilogue(weight_on_input=True)))
     ]
-    if backend == "hopper":
+    if backend != "triton":
         cases += [(RouterLogits(logits, *rest), gelu) for rest in ((2, True), (2, False), (3, True))]
+    if backend == "ampere":
+        cases += [(RouterLogits(logits, 2, True, scoring=Scoring(scale=n)), gelu) for n in (2.0, 3.0)]
     ours, theirs = ([k.prepare(w, layer.dtype, name) for w in weights] for name in (backend, "reference"))
     for routing, given in 3 * cases:
         out, expected = torch.empty(2, *x.shape, dtype=k.MODEL, device=k.DEVICE)

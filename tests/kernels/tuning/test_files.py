@@ -60,5 +60,6 @@ def test_the_shipped_table_names_only_tested_tiles():
     entries = [entry for layer in files.read(files.SHIPPED).values() for entry in layer]
     assert entries and {tile for entry in entries for tile in entry.tiles} <= {
         *k.HOPPER_TILES,
+        *k.AMPERE_TILES,
         *k.TRITON_TILES,
     }

@@ -1,4 +1,5 @@
 from dataclasses import replace
+from itertools import product
 
 import pytest
 import torch
@@ -6,8 +7,8 @@ import triton
 
 from tests.support import kernels as k
 from vllm_w4a8.kernels import backends, ops, reference
+from vllm_w4a8.kernels.cuda import gemm as cuda_gemm
 from vllm_w4a8.kernels.cuda import moe_decode
-from vllm_w4a8.kernels.cuda.sm90 import gemm as sm90_gemm
 from vllm_w4a8.kernels.gemm import dense, dispatch
 from vllm_w4a8.kernels.moe import RouterLogits
 from vllm_w4a8.kernels.runtime import launch_cache
@@ -22,7 +23,9 @@ def tuning_file(tmp_path, monkeypatch):
     return files.user_file()
 
 
-@pytest.mark.parametrize("names", [("hopper", "hopper"), ("triton", "triton"), ("hopper", "triton")])
+@pytest.mark.parametrize(
+    "names", [*zip(backends.ON_GPU, backends.ON_GPU, strict=True), ("hopper", "triton"), ("triton", "ampere")]
+)
 @pytest.mark.parametrize(("experts", "hidden", "width"), [(1, 128, 64), (8, 4096, 14336), (896, 3584, 96)])
 def test_every_batch_gets_a_plan_that_fits(names, experts, hidden, width):
     both = (
@@ -30,8 +33,8 @@ def test_every_batch_gets_a_plan_that_fits(names, experts, hidden, width):
         k.weight_format(experts, hidden, width, names[1]),
     )
     for layer in both, both[1:]:
-        for rows in (1, 2, 17, 100, 1000, 10**6):
-            plan = plans.estimate(rows, layer, 132)
+        for rows, card in product((1, 2, 17, 100, 1000, 10**6), k.CARDS.values()):
+            plan = plans.estimate(rows, layer, card)
             assert plan.tile_m % 16 == 0
             for tile, weight in zip(plan.tiles, layer, strict=True):
                 assert backends.on_gpu(weight).fits(tile, weight) and 0 < plan.tile_m <= tile.m
@@ -45,7 +48,7 @@ def test_fp8_sums_can_be_kept_whole(tuning_file, monkeypatch):
         files.key((k.weight_format(1, 320, 8192, "hopper", k.FP8),), k.DEVICE),
         [Entry(1, (split,))],
     )
-    monkeypatch.setattr(plans, "multiprocessors", lambda device: 132)
+    monkeypatch.setattr(plans, "card", lambda device: k.CARDS["H100"])
 
     def splits(batch_invariant):
         cases = (320, k.FP8), (384, k.FP8), (384, k.INT8)  # the first is tuned
@@ -103,7 +106,7 @@ def test_nothing_compiles_after_a_layers_first_call(backend, monkeypatch, first,
         ops.rms_norm_route(x, x.clone(), router[0].clone(), 1e-6, False, k.INT8, router)
 
     def loads():
-        return [module._kernel.cache_info().misses for module in (sm90_gemm, moe_decode)]
+        return [cached.cache_info().misses for cached in (cuda_gemm.kernel, moe_decode._kernel)]
 
     run(first)
     loaded, compiled = loads(), []

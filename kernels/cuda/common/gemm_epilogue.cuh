@@ -1,8 +1,10 @@
-// The end of a tile in gemm.cu: scales, bias, activation, rounding and the stores.
+// The end of a GEMM's tile: scales, bias, activation, rounding and the stores.
 
 // Scales the sums, then turns each 16 tokens round in shared memory, so that a thread stores 8 adjacent channels.
+// `token_scales()` is where the rows' scales are, in shared memory.
+template <class Where>
 INLINE void epilogue(const Params& p, const WorkTile& work, Accumulators& acc, const float (&scales)[FRAGS_N][2],
-                     int warp, int lane) {
+                     Where token_scales, int warp, int lane) {
   constexpr int PASSES = OCTETS == 4 ? 2 : 1, BYTES = QUANTIZED ? 1 : 2;
   const int first = (work.block * 4 + warp * FRAGS_N) * (GATED ? 8 : 16), channel = first + lane % OCTETS * 8;
   float bias[2 * FRAGS_N] = {};
@@ -30,7 +32,7 @@ INLINE void epilogue(const Params& p, const WorkTile& work, Accumulators& acc, c
       to += 16 / PASSES * pitch, left -= 16 / PASSES;
     }
   };
-  const float2* row_scales = reinterpret_cast<const float2*>(shared->row_scales[warp]) + lane % 4;
+  const float2* row_scales = reinterpret_cast<const float2*>(token_scales()) + lane % 4;
   float2 rows[2] = {row_scales[0], row_scales[4]};
 #pragma unroll
   for (int token = 0; token < TILE_M; token += 16) {
@@ -61,7 +63,7 @@ INLINE void epilogue(const Params& p, const WorkTile& work, Accumulators& acc, c
     __syncwarp();
 #pragma unroll
     for (int o = 0; o < OCTETS; ++o)
-      stmatrix_transposed(address(turned) + o * OCTET_BYTES + lane % 16 * 16, pairs[o][0], pairs[o][1]);
+      store_transposed(address(turned) + o * OCTET_BYTES, lane, pairs[o][0], pairs[o][1]);
     __syncwarp();
 #pragma unroll
     for (int i = 0; i < PASSES; ++i)

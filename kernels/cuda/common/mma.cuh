@@ -1,0 +1,18 @@
+// The tensor cores' instruction of sm_80, which takes FP8 from sm_89.
+
+#if FP8
+using Acc = float;
+#define MMA "f32.e4m3.e4m3.f32"
+#define ACC "+f"
+#else
+using Acc = int;
+#define MMA "s32.s8.s8.s32"
+#define ACC "+r"
+#endif
+
+// d += a * b, for 16 weight rows, 8 tokens and 32 of K.
+INLINE void mma(Acc* d, const u32* a, const u32* b) {
+  asm("mma.sync.aligned.m16n8k32.row.col." MMA " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : ACC(d[0]), ACC(d[1]), ACC(d[2]), ACC(d[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
+}

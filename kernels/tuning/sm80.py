@@ -1,0 +1,73 @@
+"""Tiles and heuristics of the Ampere back end.
+
+Its costs are clocks of one multiprocessor, from instruction counts and datasheets. None is fitted to timings.
+"""
+
+import functools
+import math
+
+from ..runtime.device import Card, shared_bytes
+from ..utils import ceil_div
+from ..weights import BLOCK_K, LayerFormats, WeightFormat
+from .costs import DecodeCosts
+from .tiles import AmpereTile
+
+TILES = (
+    AmpereTile(m=16, warps=4, frags_n=1, ctas_per_sm=4),
+    AmpereTile(m=16, warps=4, frags_n=1, ctas_per_sm=2, split_k=2),
+    AmpereTile(m=16, warps=4, frags_n=1, ctas_per_sm=1, split_k=4),
+    AmpereTile(m=16, warps=4, frags_n=2, ctas_per_sm=3),
+    AmpereTile(m=32, warps=4, frags_n=1, ctas_per_sm=2, split_k=2),
+    AmpereTile(m=32, warps=4, frags_n=2, ctas_per_sm=3),
+    AmpereTile(m=64, warps=4, frags_n=1, ctas_per_sm=1, split_k=2),
+    AmpereTile(m=64, warps=4, frags_n=2, ctas_per_sm=2),
+    AmpereTile(m=96, warps=4, frags_n=2, ctas_per_sm=2),
+    AmpereTile(m=128, warps=4, frags_n=1, ctas_per_sm=2),
+    AmpereTile(m=128, warps=8, frags_n=2, ctas_per_sm=1),
+)
+
+_MEMORY_LATENCY = 800
+_STEP_LATENCY = 250  # from the barrier to the first MMA
+_TILE_LATENCY = 800  # of finding a tile's rows, and of its epilogue
+_L2_OVER_MEMORY = 2.5  # in bandwidth
+_LAUNCH_MICROSECONDS = 3  # of a small kernel, with no overlap
+
+
+def _dequantizing(form: WeightFormat) -> int:
+    """For a warp tile: 16 weight rows by a step."""
+    return 70 if form.activation.element.floating else 45
+
+
+def microseconds(tile: AmpereTile, tiles: float, rows: float, form: WeightFormat, card: Card) -> float:
+    """Roughly, the time of `tiles` tiles of `rows` each. Other warps on the multiprocessor hide a latency."""
+    room = form.scale_words, shared_bytes(card.capability)
+    blocks = tiles * ceil_div(form.padded_n, tile.n)
+    each, m = math.ceil(blocks / card.multiprocessors), tile.mma_m(rows)
+    together = min(each, tile.resident(*room))
+    sets, fetched = together * tile.split_k, tile.n * BLOCK_K // 2 + rows * BLOCK_K
+    products = 2048 if room[1] > 99 * 1024 else 1024  # in a clock; the cards with less memory have half
+    bandwidth = (
+        _L2_OVER_MEMORY * card.bytes_per_microsecond / card.megahertz / min(blocks, card.multiprocessors)
+    )
+    step = _STEP_LATENCY / sets + max(
+        tile.n * m * BLOCK_K / products + tile.n / 16 * _dequantizing(form) / sets,
+        tile.n / 16 * _dequantizing(form),
+        (tile.warps * m * BLOCK_K + 2 * fetched) / 128,  # bytes of shared memory
+        fetched / bandwidth,
+        _MEMORY_LATENCY / (tile.stages(*room) - 1) / sets,
+    )
+    steps = ceil_div(form.padded_k, BLOCK_K * tile.split_k) * tile.split_k
+    return each * (steps * step + _TILE_LATENCY / together + tile.n * m / 32 * tile.split_k) / card.megahertz
+
+
+def wanted_tile_m(mean_rows: float) -> float:
+    """A tile narrows to its rows, but a taller one has fewer stages."""
+    return 2 * mean_rows
+
+
+@functools.lru_cache(maxsize=2**14)
+def decode_is_faster(tokens: int, top_k: int, routed: int, layer: LayerFormats, card: Card) -> bool:
+    """They save four launches. Each warp copies for itself there, which takes a third more instructions."""
+    rate = card.megahertz / _dequantizing(layer[0])
+    costs = DecodeCosts(decode_rate=0.75 * rate, tiled_rate=rate, launches=4 * _LAUNCH_MICROSECONDS)
+    return costs.decode_is_faster(tokens, top_k, routed, layer, card)

@@ -1,0 +1,95 @@
+"""Holds a back end's kernels against the reference on the card at hand, with generated weights."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from . import backends, ops, reference
+from .moe import MoECall, RouterLogits, Routing, Scoring, pipeline
+from .quant_types import Element, QuantType
+from .tuning.plans import Plan, candidates
+from .tuning.samples import prepared, random_weight
+from .weights import LayerFormats
+
+
+class Shape(NamedTuple):
+    experts: int
+    hidden: int
+    width: int
+    top_k: int
+
+
+class Finding(NamedTuple):
+    kernels: str
+    error: float  # of the worst token, relative to the reference
+    limit: float
+
+    @property
+    def agrees(self) -> bool:
+        return self.error <= self.limit  # which a NaN is not
+
+
+RAGGED = Shape(experts=8, hidden=1040, width=528, top_k=2)  # every axis ends in a partial tile
+_ROUTERS = {"softmax": Scoring(), "grouped sigmoid": Scoring("sigmoid", groups=4, top_groups=2, scale=2.5)}
+
+
+def formats(shape: Shape, backend: str, weight: QuantType, inputs: Element) -> LayerFormats:
+    return tuple(
+        ops.weight_format(
+            experts=shape.experts,
+            n=n,
+            k=k,
+            weight=weight,
+            activation=QuantType(inputs),
+            backend=backend,
+            gated=gated,
+        )
+        for n, k, gated in ((2 * shape.width, shape.hidden, True), (shape.hidden, shape.width, False))
+    )
+
+
+class _Layer:
+    def __init__(self, layer: LayerFormats, top_k: int, device: torch.device, dtype: torch.dtype) -> None:
+        self.formats, self.top_k, self.device, self.dtype = layer, top_k, device, dtype
+        pairs = [(random_weight(form, device), form) for form in layer]
+        self.weights = [prepared(*pair) for pair in pairs]
+        self.references = [prepared(w, replace(form, backend=backends.REFERENCE.name)) for w, form in pairs]
+
+    def router(self, tokens: int, scoring: Scoring) -> RouterLogits:
+        logits = torch.randn(tokens + 1, self.formats[0].experts, device=self.device)
+        bias = None if scoring == Scoring() else logits[0] / 8
+        return RouterLogits(logits[1:], self.top_k, renormalize=True, scoring=scoring, bias=bias)
+
+    def call(self, routing: Routing) -> MoECall:
+        x = torch.randn(routing.shape[0], self.formats[0].k, device=self.device).to(self.dtype)
+        (gate_up, down), out = self.weights, torch.full_like(x, torch.nan)
+        return MoECall(x=x, gate_up=gate_up, down=down, routing=routing, out=out)
+
+    def finding(self, kernels: str, done: MoECall) -> Finding:
+        """A sum's last bit can tip the intermediate's rounding: in FP8, by up to an eighth of a row."""
+        expected: Tensor = torch.empty_like(done.out)
+        reference.moe(replace(done, gate_up=self.references[0], down=self.references[1], out=expected))
+        errors = (done.out.float() - expected).norm(dim=-1) / expected.float().norm(dim=-1)
+        return Finding(
+            kernels, errors.max().item(), 0.125 if self.formats[0].activation.element.floating else 0.012
+        )
+
+
+def findings(layer: LayerFormats, top_k: int, device: torch.device, dtype: torch.dtype) -> Iterator[Finding]:
+    """A MoE layer in every tile, and from each kind of router that the back end takes."""
+    sample, backend = _Layer(layer, top_k, device, dtype), backends.on_gpu(layer[0])
+    experts = layer[0].experts
+    for tile in candidates(layer[0]):
+        if backend.fits(tile, layer[1]):
+            tokens = tile.m * experts // top_k - 3  # so that some experts fill a tile, and some need two
+            call = sample.call(reference.top_k(sample.router(tokens, Scoring())).contiguous())
+            pipeline.run(call, Plan(tile.m, (tile, tile), layer))
+            yield sample.finding(str(tile), call)
+    for name, scoring in _ROUTERS.items():
+        if ops.fuses_top_k(layer[0], experts, top_k, plain=scoring == Scoring()):
+            for tokens in 1, 3, 20, 40:  # the decode kernels, the sort with top-k, and top-k apart
+                ops.moe(call := sample.call(sample.router(tokens, scoring)))
+                yield sample.finding(f"{tokens} tokens from a {name} router", call)
