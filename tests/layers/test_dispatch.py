@@ -17,7 +17,7 @@ from vllm.model_executor.model_loader.reload import (
 
 from tests.conftest import ON_GPU
 from tests.support.models import write_model
-from tests.support.plugin import in_new_processes
+from tests.support.plugin import OWN_ROUTING, in_new_processes
 from tests.support.ranks import (
     DEVICE,
     EXPERTS,
@@ -34,7 +34,6 @@ from vllm_w4a8.engine.reloading.checks import check_experts_have_not_moved
 
 TOKENS = 16
 TOLERANCE = {"int8": 0.04, "fp8": 0.1}  # the rounding of one token's activations
-ONE_GROUP = dict(use_grouped_topk=True, num_expert_group=1, topk_group=1)  # which takes vLLM's router
 
 # The logical expert in each place. The first is vLLM's own, and the others cross between the ranks' halves.
 PLACEMENTS = torch.tensor([[0, 1, 2, 3, 4, 5, 0, 1], [5, 4, 2, 5, 3, 0, 1, 2], [3, 3, 1, 0, 2, 3, 5, 4]])
@@ -167,7 +166,7 @@ def two_ranks(model, tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    ("arguments", "path"), [({}, "fused top-k"), (ONE_GROUP, "MoEPrepareAndFinalizeNoDPEPModular")]
+    ("arguments", "path"), [({}, "fused top-k"), (OWN_ROUTING, "MoEPrepareAndFinalizeNoDPEPModular")]
 )
 def test_a_small_token_keeps_its_own_scale_on_one_rank(model, tmp_path, arguments, path):
     with rank_context(model, tmp_path) as config:

@@ -6,17 +6,17 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from vllm.forward_context import get_forward_context, set_forward_context
-from vllm.model_executor.layers.fused_moe import FusedMoEFactory
+from vllm.model_executor.layers.fused_moe import FusedMoEFactory, MoERunner
+from vllm.model_executor.layers.fused_moe.router.fused_topk_router import FusedTopKRouter
 
 from tests.support.compressed import FP8_PER_TOKEN, INT8_PER_TOKEN, quantization_config, write_compressed
 from tests.support.models import write_model
-from tests.support.plugin import layer_context
+from tests.support.plugin import OWN_ROUTING, layer_context
+from vllm_w4a8.loading.moe_support import RouterNeed
 
 pytestmark = pytest.mark.cpu_mode
 
 EXPERTS, TOP_K, HIDDEN, WIDTH, TOKENS = 8, 3, 256, 128, 19
-# It changes no choice and no weight, but only vLLM's router knows that.
-ONE_GROUP = dict(use_grouped_topk=True, num_expert_group=1, topk_group=1)
 
 
 @pytest.fixture(scope="module")
@@ -51,16 +51,49 @@ def run(config, layer, x, logits, padding=None):
         return layer(hidden_states=x, router_logits=logits)
 
 
-@pytest.mark.parametrize("renormalize", [True, False])
-def test_fused_top_k_gives_what_vllms_router_gives(model, renormalize):
+BIAS = torch.tensor([0.3, -0.2, 0.0, 0.1, -0.4, 0.25, 0.15, -0.1])
+GROUPS = dict(use_grouped_topk=True, num_expert_group=4, topk_group=2)
+SIGMOID = dict(scoring_func="sigmoid")
+SCALED_BIAS = dict(e_score_correction_bias=BIAS, routed_scaling_factor=2.5)
+ROUTERS = {
+    "qwen": {},
+    "sigmoid": SIGMOID,
+    "minimax": SIGMOID | dict(e_score_correction_bias=BIAS),
+    "ernie": SCALED_BIAS,
+    "deepseek-v2": GROUPS | dict(routed_scaling_factor=16.0),
+    "deepseek-v3": GROUPS | SIGMOID | SCALED_BIAS,
+    "biased softmax groups": GROUPS | SCALED_BIAS,
+    "glm": GROUPS | SIGMOID | SCALED_BIAS | dict(num_expert_group=1, topk_group=1),
+    "deepseek-v4": SCALED_BIAS | dict(scoring_func="sqrtsoftplus"),
+}
+
+
+@pytest.mark.parametrize("name", ROUTERS)
+def test_fused_top_k_gives_what_vllms_router_gives(model, name):
     with layer_context(model) as config:
-        fused = loaded_layer(config, "fused", renormalize=renormalize)
-        modular = loaded_layer(config, "modular", renormalize=renormalize, **ONE_GROUP)
-        assert fused.is_monolithic and not modular.is_monolithic
-        torch.testing.assert_close(run(config, fused, *inputs()), run(config, modular, *inputs()))
+        for renormalize in [True] if name == "deepseek-v4" else [True, False]:
+            layers = []
+            for returned in False, True:  # which takes vLLM's router; a CPU engine would refuse the flag
+                config.aux_output_config.enable_return_routed_experts = returned
+                layers.append(
+                    loaded_layer(config, f"{renormalize}{returned}", renormalize=renormalize, **ROUTERS[name])
+                )
+            assert [layer.is_monolithic for layer in layers] == [True, False]
+            torch.testing.assert_close(*(run(config, layer, *inputs()) for layer in layers))
 
 
-@pytest.mark.parametrize("routing", [{}, ONE_GROUP], ids=["fused", "modular"])
+def test_fused_top_k_reads_the_bias_as_it_is_now(model):
+    bias = BIAS.clone()
+    with layer_context(model) as config:
+        early = loaded_layer(config, "early", e_score_correction_bias=bias, **SIGMOID)
+        before = run(config, early, *inputs())
+        bias.neg_()
+        late = loaded_layer(config, "late", e_score_correction_bias=-BIAS, **SIGMOID)
+        after, expected = (run(config, layer, *inputs()) for layer in (early, late))
+    assert torch.equal(after, expected) and not torch.equal(after, before)
+
+
+@pytest.mark.parametrize("routing", [{}, OWN_ROUTING], ids=["fused", "modular"])
 def test_shared_experts_are_added_once(model, routing):
     shared, (x, logits) = torch.nn.Linear(HIDDEN, HIDDEN), inputs()
     with layer_context(model) as config:
@@ -94,7 +127,7 @@ class Writes(TorchDispatchMode):
 def test_the_modular_kernel_does_not_copy_the_output(model):
     (x, logits), writes = inputs(), Writes()
     with layer_context(model) as config:
-        experts = loaded_layer(config, "modular", **ONE_GROUP).routed_experts
+        experts = loaded_layer(config, "modular", **OWN_ROUTING).routed_experts
         weights, ids = logits.softmax(-1).topk(TOP_K)
         with writes:
             out = experts.forward_modular(x, weights, ids)
@@ -102,31 +135,30 @@ def test_the_modular_kernel_does_not_copy_the_output(model):
     assert [target.data_ptr() for target in writes.targets if target.dtype == x.dtype] == [out.data_ptr()]
 
 
-def first_experts(hidden_states, gating_output, topk, renormalize):
-    return gating_output[:, :topk].contiguous(), torch.arange(topk).repeat(len(gating_output), 1).int()
+class OwnRouter(FusedTopKRouter):
+    pass
+
+
+class OwnRunner(MoERunner):
+    pass
 
 
 @pytest.mark.parametrize(
     ("arguments", "reason"),
     [
-        (dict(scoring_func="sigmoid"), "not softmax"),
-        (dict(e_score_correction_bias=torch.ones(EXPERTS)), "biased routing"),
-        (dict(use_grouped_topk=True, num_expert_group=4, topk_group=2), "grouped routing"),
-        (dict(routed_scaling_factor=2.5), "scaled routing"),
-        (dict(custom_routing_function=first_experts), "custom routing"),
+        (GROUPS | dict(num_expert_group=3), RouterNeed.UNCLEAR),
+        (GROUPS | dict(topk_group=1), RouterNeed.UNCLEAR),
+        (dict(routed_scaling_factor=2.5), RouterNeed.UNCLEAR),
+        (OWN_ROUTING, RouterNeed.CUSTOM),
+        (dict(router=OwnRouter(TOP_K, EXPERTS)), RouterNeed.CUSTOM),
+        (SIGMOID | dict(runner_cls=OwnRunner), RouterNeed.CUSTOM),
     ],
 )
 def test_any_other_routing_stays_with_vllm(model, arguments, reason):
     with layer_context(model) as config:
         layer = loaded_layer(config, "other", **arguments)
     assert not layer.is_monolithic
-    assert layer.routed_experts.quant_method.describe().endswith(f"with vLLM's top-k ({reason})")
-
-
-def test_returning_the_routed_experts_keeps_vllms_router(model):
-    with layer_context(model) as config:
-        config.aux_output_config.enable_return_routed_experts = True  # a CPU engine would refuse the flag
-        assert not loaded_layer(config, "captured").is_monolithic
+    assert layer.routed_experts.quant_method.describe().endswith(f"with vLLM's top-k ({reason.value})")
 
 
 @pytest.mark.parametrize(

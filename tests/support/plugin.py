@@ -105,3 +105,11 @@ def plugin_log():
         yield handler.stream
     finally:
         logger.removeHandler(handler)
+
+
+def _softmax_top_k(hidden_states, gating_output, topk, renormalize):
+    weights, ids = gating_output.float().softmax(-1).topk(topk)
+    return weights / weights.sum(-1, keepdim=True) if renormalize else weights, ids.int()
+
+
+OWN_ROUTING = dict(custom_routing_function=_softmax_top_k)  # the usual one, but only vLLM can call it

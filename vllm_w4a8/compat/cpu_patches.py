@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from vllm.model_executor.kernels.linear import _POSSIBLE_FP8_BLOCK_KERNELS
 from vllm.model_executor.layers.activation import SiluAndMul
+from vllm.model_executor.layers.fused_moe.router.cpu_router import CPURouter
 from vllm.model_executor.layers.rotary_embedding.base import RotaryEmbedding
 from vllm.platforms import PlatformEnum
 
@@ -44,6 +45,18 @@ def _biased_top_k(
     return experts.sqrtsoftplus_top_k(logits, bias, top_k, scale)
 
 
+def _keeping_the_bias(make: Callable[..., None]) -> Callable[..., None]:
+    """Without groups, vLLM's router for CPUs passes over a softmax's bias. One group is as good as none."""
+
+    def init(router: Any, *args: Any, **kwargs: Any) -> None:
+        make(router, *args, **kwargs)
+        biased = router.scoring_func == "softmax" and router.e_score_correction_bias is not None
+        if biased and not router.use_grouped_topk and router.custom_routing_function is None:
+            router.use_grouped_topk, router.num_expert_group, router.topk_group = True, 1, 1
+
+    return init
+
+
 def _to_fp8(out: torch.Tensor, x: torch.Tensor, scale: torch.Tensor, *group_shape: Any) -> None:
     out.copy_((x.float() / scale).clamp(-448, 448))
 
@@ -76,6 +89,7 @@ REPLACEMENTS: list[tuple[str, str, Callable[..., Any]]] = [
     (f"{_LAYERS}.utils", "cpu_unquantized_gemm", lambda layer, *operands: linear(*operands)),
     (f"{_LAYERS}.rotary_embedding.base:RotaryEmbedding", "forward_cpu", RotaryEmbedding.forward_native),
     (f"{_LAYERS}.fused_moe.runner.moe_runner:MoERunner", "_select_forward", _opaque_moe_op),
+    (f"{_LAYERS}.fused_moe.router.cpu_router:CPURouter", "__init__", _keeping_the_bias(CPURouter.__init__)),
     (_EXPERTS, "process_weights_after_loading", experts.prepare_weights),
     (_EXPERTS, "apply", experts.apply),
     # vLLM inspects a model class in a new interpreter, which takes many seconds, only to keep CUDA unstarted.

@@ -1,7 +1,7 @@
 """Routed experts with 4-bit weights and 8-bit activations.
 
-A layer with plain softmax routing takes the router's logits, through vLLM's monolithic interface, and does
-top-k in its own kernel. Any other is a step of vLLM's modular kernel.
+A layer whose routing our kernels know takes the router's logits, through vLLM's monolithic interface, and
+does top-k itself. Any other is a step of vLLM's modular kernel.
 """
 
 from collections.abc import Collection
@@ -31,7 +31,16 @@ from ..kernels.moe import Adapter, Epilogue, MoECall, RouterLogits, TopK
 from ..kernels.weights import ByteWeight, InputMap, KernelWeight
 from ..loading.act_order import gate_up_rows, take_rows
 from ..loading.experts import DOWN, GATE_UP, load_projection, local_parts
-from ..loading.moe_support import RouterNeed, activation_of, interleaves, need_for_router, unsupported_feature
+from ..loading.moe_support import (
+    RouterNeed,
+    activation_of,
+    interleaves,
+    is_plain,
+    need_for_router,
+    routes_as_declared,
+    scoring_of,
+    unsupported_feature,
+)
 from ..loading.shard import Columns, Loaded, Staging, set_optional, set_parameter
 from ..planning.layers import LayerInfo, intermediate_size
 from .base import Settings, W4A8Method, kernel_weight
@@ -67,6 +76,8 @@ class W4A8MoEMethod(W4A8Method, FusedMoEMethodBase):
         self.lora: MoELoRAContext | None = None  # vLLM's adapters, once it has wrapped the layer
         self.balanced = self.moe.moe_parallel_config.enable_eplb  # vLLM moves experts between ranks
         self.need_for_router = need_for_router(layer, get_current_vllm_config())
+        self.scoring = scoring_of(layer)
+        self.runners = get_current_vllm_config().compilation_config.static_forward_context
         parallel = get_current_vllm_config().parallel_config
         overlaps = (
             parallel.use_ubatching and settings.target.capability is not None and settings.target.present
@@ -164,13 +175,14 @@ class W4A8MoEMethod(W4A8Method, FusedMoEMethodBase):
             self.moe_kernel = mk.FusedMoEKernel(dispatch, experts)
 
     def _choose_router(self, layer: Any) -> None:
-        if not (
-            self.need_for_router
-            or (
-                not self.wide
-                and ops.fuses_top_k(self.formats[GATE_UP], layer.global_num_experts, layer.top_k)
-            )
-        ):
+        """vLLM makes the runner after the experts."""
+        if self.need_for_router:
+            return
+        runner, sizes = self.runners[layer.layer_name], (layer.global_num_experts, layer.top_k)
+        self.router = runner.router
+        if not routes_as_declared(runner):
+            self.need_for_router = RouterNeed.CUSTOM
+        elif self.wide or not ops.fuses_top_k(self.formats[GATE_UP], *sizes, is_plain(layer)):
             self.need_for_router = RouterNeed.NO_KERNEL
 
     def foresee(self, layer: Any, leaves: Collection[str]) -> list[str]:
@@ -252,7 +264,14 @@ class W4A8MoEMethod(W4A8Method, FusedMoEMethodBase):
     def apply_monolithic(
         self, layer: RoutedExperts, x: Tensor, router_logits: Tensor, input_ids: Tensor | None = None
     ) -> Tensor:
-        routing = RouterLogits(router_logits, layer.top_k, layer.renormalize, get_moe_padding_mask(len(x)))
+        routing = RouterLogits(
+            router_logits,
+            layer.top_k,
+            layer.renormalize,
+            padding=get_moe_padding_mask(len(x)),
+            scoring=self.scoring,
+            bias=getattr(self.router, "e_score_correction_bias", None),
+        )
         scratch = None
         if size := self.scratch_bytes(len(x)):
             (scratch,) = current_workspace_manager().get_simultaneous(((size,), torch.uint8))

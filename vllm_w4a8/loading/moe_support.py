@@ -7,14 +7,14 @@ from typing import Any, TypeVar
 
 from vllm import envs
 from vllm.config import VllmConfig
-from vllm.model_executor.layers.fused_moe import RoutedExperts
+from vllm.model_executor.layers.fused_moe import MoERunner, RoutedExperts
 from vllm.model_executor.layers.fused_moe.activation import MoEActivation
-from vllm.model_executor.layers.fused_moe.config import RoutingMethodType
 
-from ..kernels.moe import Activation
+from ..kernels.moe import Activation, Scoring
 
 _Key = TypeVar("_Key")
-_SOFTMAX_TOP_K = (RoutingMethodType.Default, RoutingMethodType.RenormalizeNaive)
+# vLLM's own routers, which do what a layer's fields say.
+_ROUTERS = ("FusedTopKRouter", "FusedTopKBiasRouter", "GroupedTopKRouter", "CPURouter")
 
 # By the values of `MoEActivation`, with the parameters that vLLM gives each unless the model has others.
 _ACTIVATIONS = {
@@ -31,16 +31,13 @@ class RouterNeed(Enum):
 
     CUSTOM = "custom routing"
     HASH = "hash routing"
-    GROUPED = "grouped routing"
-    BIASED = "biased routing"
-    SCALED = "scaled routing"
-    NOT_SOFTMAX = "not softmax"
+    UNCLEAR = "uneven groups, or a scale that vLLM's routers treat differently"
     SIMULATED = "simulated routing"
     DISPATCH = "tokens move between ranks"
     BALANCING = "load balancing"
     LORA = "LoRA"
     RETURNED = "routed experts are returned"
-    NO_KERNEL = "not fused for this shape and back end"
+    NO_KERNEL = "not fused for this router and back end"
 
 
 def activation_of(layer: RoutedExperts) -> Activation:
@@ -79,19 +76,37 @@ def unsupported_feature(layer: RoutedExperts) -> str | None:
     )
 
 
+def scoring_of(layer: RoutedExperts) -> Scoring:
+    groups = (layer.num_expert_group or 1, layer.topk_group or 1) if layer.use_grouped_topk else (1, 1)
+    return Scoring(layer.scoring_func, *groups, float(layer.routed_scaling_factor))
+
+
+def is_plain(layer: RoutedExperts) -> bool:
+    """See `RouterLogits.plain`."""
+    return scoring_of(layer) == Scoring() and layer.e_score_correction_bias is None
+
+
+def routes_as_declared(runner: Any) -> bool:
+    """A model may bring a router of its own, or a runner that expects vLLM's router to be called."""
+    router = runner.router
+    stock = type(router).__name__ in _ROUTERS and getattr(router, "bias_vl", None) is None
+    return stock and (is_plain(runner.routed_experts) or type(runner) is MoERunner)
+
+
 def need_for_router(layer: RoutedExperts, config: VllmConfig) -> RouterNeed | None:
-    """It does more than a softmax top-k, or others use its ids."""
+    """It does what no `Scoring` does, or others use its ids. See also `routes_as_declared`."""
+    scoring = scoring_of(layer)
+    # With neither groups nor a bias, vLLM drops the scale on a GPU.
+    drops_scale = scoring.scale != 1 and not layer.use_grouped_topk and layer.e_score_correction_bias is None
     moe, parallel = layer.moe_config, layer.moe_config.moe_parallel_config
     moved = moe.dp_size > 1 or moe.pcp_size > 1 or moe.is_sequence_parallel or parallel.use_all2all_kernels
     return _first(
         {
-            RouterNeed.CUSTOM: layer.custom_routing_function is not None or moe.require_decomposed_backend,
+            RouterNeed.CUSTOM: layer.custom_routing_function is not None
+            or moe.require_decomposed_backend
+            or not (is_plain(layer) or type(layer) is RoutedExperts),
             RouterNeed.HASH: moe.has_hash_routing,
-            RouterNeed.GROUPED: layer.use_grouped_topk,
-            RouterNeed.BIASED: layer.e_score_correction_bias is not None,
-            RouterNeed.SCALED: layer.routed_scaling_factor != 1.0,
-            RouterNeed.NOT_SOFTMAX: layer.scoring_func != "softmax"
-            or moe.routing_method not in _SOFTMAX_TOP_K,
+            RouterNeed.UNCLEAR: drops_scale or not scoring.suits(moe.num_logical_experts, layer.top_k),
             RouterNeed.SIMULATED: envs.VLLM_MOE_ROUTING_SIMULATION_STRATEGY,
             RouterNeed.DISPATCH: moved,
             RouterNeed.BALANCING: parallel.enable_eplb,
