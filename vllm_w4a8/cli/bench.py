@@ -2,16 +2,15 @@
 
 import argparse
 import json
-import random
 import statistics
 import sys
-import time
 from typing import TYPE_CHECKING, Any
 
 from .. import cpu
 from ..errors import NAME
 from ..offline.engine import engine_arguments, shut_down_after
 from ..offline.process import in_new_process
+from ..offline.timing import decode_ms_per_token, prefill_tokens_per_s
 
 if TYPE_CHECKING:
     from vllm import LLM
@@ -67,7 +66,7 @@ def _time(arguments: argparse.Namespace, side: str) -> Figures:
     with shut_down_after(llm.llm_engine):
         _round(llm, arguments)  # whatever still has to compile does so now
         rounds = [_round(llm, arguments) for _ in trange(arguments.rounds, desc=side, unit="round")]
-        held = sum(llm.collective_rpc(_weight_bytes))
+        held = sum(llm.collective_rpc(weight_bytes))
     figures: Figures = {key: statistics.median(each[key] for each in rounds) for key in rounds[0]}
     device = "the CPU" if cpu.enabled() else torch.cuda.get_device_name()
     return figures | {"weights_gib": held / 2**30, "device": device}
@@ -82,7 +81,7 @@ def _start(arguments: argparse.Namespace, side: str) -> "LLM":
     return LLM.from_engine_args(given)
 
 
-def _weight_bytes(worker: Any) -> int:
+def weight_bytes(worker: Any) -> int:
     if cpu.enabled():  # vLLM's own count includes other processes
         from ..report import report
 
@@ -91,26 +90,12 @@ def _weight_bytes(worker: Any) -> int:
 
 
 def _round(llm: "LLM", arguments: argparse.Namespace) -> dict[str, float]:
-    from vllm import SamplingParams
-
-    draw, vocabulary = random.Random(0), range(llm.llm_engine.model_config.get_vocab_size())
-
-    def seconds(requests: int, length: int, tokens: int) -> float:
-        prompts: list[Any] = [
-            {"prompt_token_ids": draw.choices(vocabulary, k=length)} for _ in range(requests)
-        ]
-        params = SamplingParams(max_tokens=tokens, temperature=0, ignore_eos=True, detokenize=False)
-        start = time.perf_counter()
-        llm.generate(prompts, params, use_tqdm=False)
-        return time.perf_counter() - start
-
-    batch, length, steps = arguments.batch, arguments.prompt_tokens, arguments.answer_tokens
-    figures = {_PREFILL: batch * length / seconds(batch, length, 1)}
-    for key, requests in ("single_ms_per_token", 1), ("batch_ms_per_token", batch):
-        # The difference leaves out the prompts and the first steps.
-        short, long = (seconds(requests, _SHORT_PROMPT, 2 + more) for more in (0, steps))
-        figures[key] = 1e3 * (long - short) / steps
-    return figures
+    batch, steps = arguments.batch, arguments.answer_tokens
+    return {
+        _PREFILL: prefill_tokens_per_s(llm, batch, arguments.prompt_tokens),
+        "single_ms_per_token": decode_ms_per_token(llm, 1, _SHORT_PROMPT, steps),
+        "batch_ms_per_token": decode_ms_per_token(llm, batch, _SHORT_PROMPT, steps),
+    }
 
 
 def _as_text(result: dict[str, Any]) -> str:
