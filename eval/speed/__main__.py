@@ -15,11 +15,13 @@ import torch
 
 from . import processes, results
 from .compare import gaps
-from .plan import SHAPES, TOKENS, Row, make_jobs
+from .plan import CAPABILITY, ROUNDS, Row, make_jobs
+from .shapes import AMPERE_SUITES, SHAPES, TOKENS
 from .summary import summary
 from .timing import ON_GPU
 
 _SPARE_GIB = 2
+_OLDER = "8.0", "8.6", "8.9"
 
 
 def _names(text: str) -> list[str]:
@@ -57,13 +59,29 @@ def main() -> int:
     parser.add_argument(
         "--patience", type=float, default=900, help="seconds that a back end may take to compile, or to start"
     )
+    parser.add_argument(
+        "--rounds", type=int, default=ROUNDS, help=f"samples of each engine (default: {ROUNDS})"
+    )
+    parser.add_argument(
+        "--capability",
+        choices=_OLDER,
+        help=f"whose code a Hopper card runs in {' and '.join(AMPERE_SUITES)} (default: {_OLDER[0]})",
+    )
     options = parser.parse_args()
-    try:
-        jobs = make_jobs(options.suites, options.backends, options.shapes, options.tokens)
-    except ValueError as error:
-        parser.error(str(error))
     if ON_GPU and not torch.cuda.is_available():
         parser.error("there is no GPU. To try the benchmark itself, set W4A8_CPU=1 and pass --shapes tiny")
+    hopper = ON_GPU and torch.cuda.get_device_capability()[0] == 9
+    if os.environ.get(CAPABILITY):
+        parser.error(f"{CAPABILITY} would change our kernels and not the peers'. Use --capability")
+    if options.capability and not (hopper and set(options.suites) & set(AMPERE_SUITES)):
+        parser.error(f"--capability is for {' and '.join(AMPERE_SUITES)} on a Hopper card")
+    capability = (options.capability or _OLDER[0]) if hopper else None
+    try:
+        jobs = make_jobs(
+            options.suites, options.backends, options.shapes, options.tokens, options.rounds, capability
+        )
+    except ValueError as error:
+        parser.error(str(error))
 
     card = _card()
     gib = card["gib"] - _SPARE_GIB

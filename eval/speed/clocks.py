@@ -1,18 +1,11 @@
-"""Two ways to time a call that waits for its own result."""
+"""Times a call by the GPU's work alone, without its waits for the host."""
 
-import time
 from collections import Counter
 from collections.abc import Callable, Iterable
 
 import torch
 
 _LISTED_KERNELS = 20
-
-
-def wall_seconds(call: Callable[[], object]) -> float:
-    start = time.perf_counter()
-    call()
-    return time.perf_counter() - start
 
 
 def busy_seconds(call: Callable[[], object]) -> float:

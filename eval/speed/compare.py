@@ -4,9 +4,10 @@ import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from .backends import BITS, is_ours
-from .plan import MOE_SUITES, ROUTINGS, Row
+from .backends import BACKENDS, BITS, is_ours
+from .plan import Row, applies
 from .results import Data
+from .shapes import MOE_SUITES, ROUTINGS
 
 # The engine's figures, and whether more is better.
 ENGINE_FIGURES = {
@@ -81,8 +82,16 @@ def time_ratio(figure: str, value: float, other: float) -> float:
 
 def gpu_figures(row: Row) -> Row:
     """An engine's row as it would be if the GPU never waited for the host."""
-    shares = row["gpu_busy"].items()
+    if "gpu" in row:
+        return {**row, **row["gpu"]}
+    shares = row["gpu_busy"].items()  # all that a file from an earlier release has
     return row | {key: row[key] * (1 / share if ENGINE_FIGURES[key][1] else share) for key, share in shares}
+
+
+def engine_peers(data: Data, shape: str, fp8_attention: bool = False) -> list[Row]:
+    """Stock vLLM's rows for the weights that ours were given, or for a copy with FP8 attention."""
+    peers = (row for row in good_rows(data, shape=shape) if not is_ours(row["backend"]))
+    return [row for row in peers if BACKENDS[row["backend"]].fp8_attention == fp8_attention]
 
 
 def engine_speedup(ours: Row, others: Sequence[Row], figure: str) -> tuple[float, Row]:
@@ -102,8 +111,9 @@ def gaps(data: Data) -> list[str]:
         f"{name}: {failure}" + (f" (at {', '.join(places)})" if any(places) else "")
         for (name, failure), places in lines.items()
     ]
-    wanted = len(data["shapes"]) * max(1, len(data["tokens"])) * len(routings(data))
     for name in data["backends"]:
+        shapes = [shape for shape in data["shapes"] if applies(data["suite"], name, shape)]
+        wanted = len(shapes) * max(1, len(data["tokens"])) * len(routings(data))
         if (count := len(good_rows(data, backend=name))) < wanted:
             found.append(f"{name}: has {count} of {wanted} points")
     if "failure" in data["card"]:

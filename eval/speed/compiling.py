@@ -15,7 +15,8 @@ from vllm_w4a8.kernels.moe import MoECall, RouterLogits
 from vllm_w4a8.kernels.quant_types import INT8, QuantType
 from vllm_w4a8.kernels.weights import Int4Weight, KernelWeight
 
-from .plan import MOE_SHAPES, Experts, Row
+from .plan import Row
+from .shapes import MOE_SHAPES, Experts
 
 # The experts, and the outputs and inputs of 4-bit linears.
 _MODELS: dict[str, tuple[Experts, list[tuple[int, int]]]] = {

@@ -9,7 +9,8 @@ from torch import Tensor, nn
 from vllm.model_executor.layers.linear import ColumnParallelLinear
 
 from .layers import LayerBenchmark
-from .plan import DENSE_SHAPES, Job
+from .plan import Job
+from .shapes import DENSE_SHAPES
 from .timing import CALLS, DEVICE, ON_GPU, Case, worst_row_error
 from .vllm_setup import kernels_of
 from .weights import Matrix

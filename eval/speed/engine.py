@@ -1,42 +1,57 @@
 """The whole engine, with torch.compile and CUDA graphs: prefill throughput, decode latency and memory."""
 
-import random
 import statistics
-from collections.abc import Callable, Iterator
-from dataclasses import replace
-from functools import partial
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from vllm import LLM, SamplingParams
+from vllm import LLM
 from vllm.model_executor.model_loader import DefaultModelLoader, register_model_loader
 
-from . import model as generated
-from .backends import is_ours
-from .clocks import busy_seconds, wall_seconds
+from vllm_w4a8.cli.bench import weight_bytes
+from vllm_w4a8.offline.timing import (
+    Clock,
+    decode_ms_per_token,
+    generate,
+    greedy,
+    prefill_tokens_per_s,
+    random_prompts,
+    wall_seconds,
+)
+
+from . import humming_setup
+from .backends import Backend, is_ours
+from .clocks import busy_seconds
 from .compare import time_ratio
-from .plan import ENGINE_SUITES, Job, Row
+from .fallbacks import fall_back
+from .model import checkpoint
+from .model_config import config_fields
+from .model_reference import logprobs
+from .plan import Job, Row
 from .processes import describe_error
+from .reference import route
+from .shapes import BATCH, GPT_OSS, STEP_TOKENS, Model
 from .timing import ON_GPU, release_memory, verdict
 from .vllm_setup import engine_arguments, graph_arguments, kernels_of, without_graphs, write_headers
 
-_BATCH = 64
-_STEP_TOKENS = 8192
-_TOLERANCE = 0.45  # nats, root mean square. Rounding flips some choices of expert, so this is not small
+TOLERANCE = 0.45  # nats, root mean square. Rounding flips some choices of expert, so this is not small
 
 
-def _weight_bytes(worker: Any) -> int:
-    if ON_GPU:
-        return int(worker.model_runner.model_memory_usage)
-    # On a CPU, vLLM's count includes other processes.
-    return sum(parameter.nbytes for parameter in worker.get_model().parameters())
+def register_loader(model: Model, backend: Backend) -> str:
+    """Returns the load format that gives vLLM this model's generated weights."""
+
+    @register_model_loader("generated")
+    class GeneratedLoader(DefaultModelLoader):
+        def get_all_weights(self, *unused: Any) -> Any:
+            return checkpoint(model, backend)
+
+    return "generated"
 
 
 class Benchmark:
     def __init__(self, job: Job) -> None:
-        self.job, self.model = job, ENGINE_SUITES[job.suite][job.shapes[0]]
-        self.backend = replace(job.setting, attention=self.model.int4_attention)
+        self.job, self.model, self.backend = job, job.model, job.setting
         self.samples: list[dict[str, float]] = []
         self.row: Row = {"shape": job.shapes[0]}
 
@@ -45,110 +60,115 @@ class Benchmark:
 
     def prepare(self) -> None:
         self.llm = self._start()
+        release_memory()
         self.row["kernel"] = self.llm.apply_model(kernels_of)[0]
-        self.row["weight_bytes"] = self.llm.collective_rpc(_weight_bytes)[0]
+        self.row["weight_bytes"] = self.llm.collective_rpc(weight_bytes)[0]
         try:
-            self.row |= verdict(self._error(), _TOLERANCE) | self._spread()
+            self.row |= verdict(self._error(), TOLERANCE)
         except Exception as error:  # the engine may still be fit to time
             self.row["failure"] = f"not checked: {describe_error(error)}"
+        try:
+            self.row |= self._spread()
+        except Exception as error:
+            self.row["spread"] = f"not measured: {describe_error(error)}"
         if is_ours(self.job.backend):
             from vllm_w4a8.report import report
 
             summary = self.llm.apply_model(report)[0]
-            counts = "norms_hoisted", "routers_hoisted", "moe_calls", "moe_hand_overs"
+            counts = "layers", "norms_hoisted", "routers_hoisted", "moe_calls", "moe_hand_overs"
             self.row |= {key: getattr(summary, key) for key in counts}
-        self._sample()  # whatever still has to compile does so now
+        self._sample(wall_seconds)  # whatever still has to compile does so now
         release_memory()
 
     def sample(self) -> None:
-        self.samples.append(self._sample())
+        self.samples.append(self._sample(wall_seconds))
 
     def measure(self) -> Iterator[Row]:
         series = {key: [round(sample[key], 4) for sample in self.samples] for key in self.samples[0]}
         medians = {key: statistics.median(values) for key, values in series.items()}
-        yield self.row | medians | {"samples": series} | ({"gpu_busy": self._busy(medians)} if ON_GPU else {})
+        yield self.row | medians | {"samples": series} | (self._in_gpu_time(medians) if ON_GPU else {})
 
-    def _busy(self, medians: dict[str, float]) -> Row | str:
-        """For each figure, the share of its time in which the GPU works. The rest is the host's."""
+    def _in_gpu_time(self, medians: dict[str, float]) -> Row:
+        """The figures by the GPU's work alone, and that work's share of the wall clock."""
         try:
             alone = self._sample(busy_seconds)
         except Exception as error:  # a machine may forbid profiling
-            return f"not measured: {describe_error(error)}"
-        return {key: round(time_ratio(key, alone[key], medians[key]), 3) for key in medians}
+            return {"gpu_busy": f"not measured: {describe_error(error)}"}
+        return {
+            "gpu": {key: round(value, 4) for key, value in alone.items()},
+            "gpu_busy": {key: round(time_ratio(key, alone[key], medians[key]), 3) for key in medians},
+        }
 
     def _start(self) -> LLM:
         model, backend = self.model, self.backend
-
-        @register_model_loader("generated")
-        class GeneratedLoader(DefaultModelLoader):
-            def get_all_weights(self, *unused: Any) -> Any:
-                return generated.checkpoint(model, backend)
-
-        if model.experts.is_gpt_oss:
-            write_headers(self.job.folder, generated.checkpoint(model, backend))
-        longest = max(model.prefill[1], model.prompt + model.generated) + 16
-        cached_tokens = _BATCH * (model.prompt + model.generated + 16) + _STEP_TOKENS
+        if model.family == GPT_OSS:
+            write_headers(self.job.folder, checkpoint(model, backend))
+        arguments = engine_arguments(self.job.folder, backend, True, **config_fields(model))
+        prefill_steps, decode_steps = [model.prompt, STEP_TOKENS], [1, BATCH]
+        if ON_GPU:
+            self.row["fallbacks"] = fall_back(model, arguments)
+        if ON_GPU and backend.may_be_humming:
+            steps = *prefill_steps, *decode_steps
+            rows = {tokens * each for tokens in steps for each in (1, model.experts.top_k)}
+            humming_setup.compile_only(rows, cover_the_rest=True)
         return LLM(
-            **engine_arguments(self.job.folder, backend, True, **generated.config_fields(model)),
-            **graph_arguments([model.prompt, _STEP_TOKENS], [1, _BATCH]),
-            load_format="generated",
-            max_model_len=longest,
-            max_num_seqs=_BATCH,
-            max_num_batched_tokens=_STEP_TOKENS,
+            **arguments,
+            **graph_arguments(prefill_steps, decode_steps),
+            load_format=register_loader(model, backend),
+            max_model_len=max(model.prefill[1], model.prompt + model.generated) + 16,
+            max_num_seqs=BATCH,
+            max_num_batched_tokens=STEP_TOKENS,
             enable_prefix_caching=False,
-            kv_cache_memory_bytes=cached_tokens * model.layers * 4 * model.kv_heads * model.head_size,
+            kv_cache_memory_bytes=model.cache_bytes,
             gpu_memory_utilization=0.05,  # only the share that must be free; other engines start beside it
         )
 
-    def _prompts(self, count: int, length: int) -> list[list[int]]:
-        draw = random.Random(length)
-        return [draw.choices(range(self.model.vocabulary), k=length) for _ in range(count)]
-
-    def _generate(self, prompts: list[list[int]], tokens: int, **sampling: Any) -> list[Any]:
-        params = SamplingParams(
-            max_tokens=tokens, temperature=0, ignore_eos=True, detokenize=False, **sampling
-        )
-        requests: list[Any] = [{"prompt_token_ids": prompt} for prompt in prompts]
-        return list(self.llm.generate(requests, params, use_tqdm=False))
-
-    def _sample(self, clock: Callable[[Callable[[], object]], float] = wall_seconds) -> dict[str, float]:
-        def seconds(count: int, length: int, tokens: int) -> float:
-            print(f"Batch {count}: {length} tokens in and {tokens} out for each request")
-            return clock(partial(self._generate, self._prompts(count, length), tokens))
-
-        count, length = self.model.prefill
-        with without_graphs(self.llm):
-            sample = {"prefill_tokens_per_s": count * length / seconds(count, length, 1)}
-        sample["graph_prefill_tokens_per_s"] = count * length / seconds(count, length, 1)
-        for batch in (1, _BATCH):  # the difference leaves out the prompts and the first steps
-            short, long = (seconds(batch, self.model.prompt, 2 + n) for n in (0, self.model.generated))
-            sample[f"batch_{batch}_ms"] = 1e3 * (long - short) / self.model.generated
+    def _sample(self, clock: Clock) -> dict[str, float]:
+        """What it prints heads the profiler's lists of kernels in the log."""
+        llm, model = self.llm, self.model
+        print("Prefill, without graphs and then with")
+        with without_graphs(llm):
+            sample = {"prefill_tokens_per_s": prefill_tokens_per_s(llm, *model.prefill, clock)}
+        sample["graph_prefill_tokens_per_s"] = prefill_tokens_per_s(llm, *model.prefill, clock)
+        for batch in 1, BATCH:
+            print(f"Batch {batch}: a short answer, and then {model.generated} more tokens")
+            sample[f"batch_{batch}_ms"] = decode_ms_per_token(
+                llm, batch, model.prompt, model.generated, clock
+            )
         return sample
 
     def _error(self) -> float:
-        """Against float32, over one request's prompt or over its decoded tokens, whichever is worse."""
-        [prompt] = self._prompts(1, self.model.prompt)
-        [result] = self._generate([prompt], self.model.generated, prompt_logprobs=0, logprobs=0)
-        tokens = [*prompt, *result.outputs[0].token_ids]
-        tables = [*result.prompt_logprobs[1:], *result.outputs[0].logprobs]
-        got = torch.tensor([table[token].logprob for table, token in zip(tables, tokens[1:], strict=True)])
-        squares = (got - generated.logprobs(self.model, tokens).cpu()).square()
-        return float(
-            torch.stack([part.mean() for part in squares.tensor_split([len(prompt) - 1])]).max().sqrt()
-        )
+        """Against float32: the worst of prefill and decode, for a request alone and for one in a batch.
+
+        Those are the sizes that are timed, and each has kernels of its own.
+        """
+        model, sequences, got = self.model, [], []
+        watched = greedy(model.generated, prompt_logprobs=0, logprobs=0)
+        for batch in 1, BATCH:
+            prompts = random_prompts(self.llm, batch, model.prompt)
+            others = [greedy(model.generated) for _ in prompts[1:]]
+            result = generate(self.llm, prompts, [*others, watched])[-1]
+            tokens = [*prompts[-1], *result.outputs[0].token_ids]
+            tables = [*result.prompt_logprobs[1:], *result.outputs[0].logprobs]
+            got.append([table[token].logprob for table, token in zip(tables, tokens[1:], strict=True)])
+            sequences.append(tokens)
+        squares = (torch.tensor(got) - logprobs(model, sequences).cpu()).square()
+        errors = torch.stack([part.mean(1) for part in squares.tensor_split([model.prompt - 1], 1)]).sqrt()
+        print(f"Errors in prefill and in decode, alone and in a batch: {errors.tolist()}")
+        return float(errors.max())
 
     def _spread(self) -> Row:
         """How tokens fall on experts, as means over the layers.
 
         A CUDA graph shows Python nothing, so the decoded sequences go through once more without, as prompts.
         """
-        size, prompts = self.model.experts, self._prompts(_BATCH, self.model.prompt)
-        results = self._generate(prompts, self.model.generated)
+        size, prompts = self.model.experts, random_prompts(self.llm, BATCH, self.model.prompt)
+        results = generate(self.llm, prompts, greedy(self.model.generated))
         sequences = [[*p, *r.outputs[0].token_ids][-len(p) :] for p, r in zip(prompts, results, strict=True)]
         seen: dict[nn.Module, list[Tensor]] = {}
 
         def note(router: nn.Module, inputs: Any, output: Any) -> None:
-            seen.setdefault(router, []).append(output[0].topk(size.top_k).indices)
+            seen.setdefault(router, []).append(route(output[0], size)[1])
 
         def watch(model: nn.Module) -> list[Any]:
             return [
@@ -156,13 +176,15 @@ class Benchmark:
             ]
 
         [hooks] = self.llm.apply_model(watch)
-        with without_graphs(self.llm):
-            self._generate(sequences, 1)
-        for hook in hooks:
-            hook.remove()
+        try:
+            with without_graphs(self.llm):
+                generate(self.llm, sequences, greedy(1))
+        finally:
+            for hook in hooks:
+                hook.remove()
         if not seen:
             return {"spread": "not measured: no router was called as a module"}
-        layers = [torch.cat(steps)[: _BATCH * self.model.prompt] for steps in seen.values()]
+        layers = [torch.cat(steps)[: BATCH * self.model.prompt] for steps in seen.values()]
         loads = torch.stack([ids.flatten().bincount(minlength=size.number) for ids in layers]).float()
         last_steps = [ids[self.model.prompt - 1 :: self.model.prompt] for ids in layers]
         spread = {

@@ -17,7 +17,7 @@ from vllm.v1.worker.workspace import init_workspace_manager, reset_workspace_man
 from vllm_w4a8.layers.select import SingleLayers
 from vllm_w4a8.planning.building import answered_by
 
-from . import humming_tiles
+from . import humming_setup
 from .plan import Job
 from .timing import DEVICE, ON_GPU, GraphBenchmark
 from .vllm_setup import engine_arguments
@@ -28,7 +28,9 @@ class LayerBenchmark(GraphBenchmark):
         super().__init__(job)
         self.backend = job.setting
         if self.backend.kernel == "humming" and ON_GPU:
-            humming_tiles.compile_only(gemm_rows)
+            if job.capability:
+                humming_setup.build_as(job.capability)
+            humming_setup.compile_only(gemm_rows)
             os.nice(5)  # its compiler takes every core, and the others' work on one would finish last
         arguments = engine_arguments(job.folder, self.backend, experts)
         self.config = EngineArgs(

@@ -1,140 +1,146 @@
-"""A Qwen3-MoE or gpt-oss model with generated weights: its config, tensors and float32 log-probabilities.
+"""A model's generated weights, and the checkpoint that each back end gets of them.
 
 Embeddings have variance 1, and all the layers together add about as much. So a token's hidden state stays its
-own, random routers spread tokens over the experts, and wrong experts still show in the output.
+own, random routers spread tokens over the experts, and a wrong layer still shows in the output.
 """
 
-from typing import Any
+from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from . import reference
 from .backends import Backend
-from .plan import Model
+from .model_config import CONVOLUTION_WIDTH
+from .shapes import GLM, GPT_OSS, LINEAR_HEAD_SIZE, QWEN3, QWEN3_5, Model
 from .timing import DEVICE
-from .weights import ExpertWeights, Matrix, Tensors, seeded
-
-_ROPE_THETA = 1e6
-_ROUTER_GAIN = 2.0
+from .weights import ExpertWeights, Matrix, Tensors, as_fp8, routing_bias, seeded
 
 
-def config_fields(model: Model) -> dict[str, Any]:
-    size, rope = model.experts, {"rope_type": "default", "rope_theta": _ROPE_THETA}
-    family: dict[str, Any] = dict(
-        moe_intermediate_size=size.intermediate, num_experts=size.number, norm_topk_prob=True
-    )
-    if size.is_gpt_oss:  # vLLM's class takes only YaRN, which with a factor of 1 changes nothing
-        rope |= dict(
-            rope_type="yarn",
-            factor=1.0,
-            original_max_position_embeddings=2**17,
-            beta_fast=32.0,
-            beta_slow=1.0,
-        )
-        family = dict(
-            model_type="gpt_oss", intermediate_size=size.intermediate, num_local_experts=size.number
-        )
-        family |= dict(sliding_window=model.prompt, quantization_config={"quant_method": "mxfp4"})
-    return family | {
-        "hidden_size": size.hidden,
-        "num_experts_per_tok": size.top_k,
-        "num_hidden_layers": model.layers,
-        "num_attention_heads": model.heads,
-        "num_key_value_heads": model.kv_heads,
-        "head_dim": model.head_size,
-        "vocab_size": model.vocabulary,
-        "rms_norm_eps": reference.EPSILON,
-        "rope_parameters": rope,
-        "tie_word_embeddings": False,
-    }
+class Gains(NamedTuple):
+    """All but the router's are shared out among the layers."""
+
+    router: float
+    attention: float
+    experts: float
+    shared: float = 0.0
+
+
+# Activations, gates and averages shrink each part's output, by a factor that differs between families.
+# A sigmoid gives the last expert that it chooses a full share, so a choice that rounding tips costs more.
+_GAINS = {
+    QWEN3: Gains(2.0, 1.5, 3.0),
+    QWEN3_5: Gains(2.0, 1.0, 3.0, 2.0),
+    GLM: Gains(1.0, 1.5, 2.5, 1.0),
+    GPT_OSS: Gains(2.0, 0.5, 2.0),
+}
+_SHARPNESS = 2.0  # of attention's scores. With flat ones, all tokens would get the same small output
+_BIAS_SIZE = 0.1
+
+
+class Layer(NamedTuple):
+    projections: dict[str, Tensor | Matrix]  # by module
+    small: dict[str, Tensor]  # by full name. Every checkpoint keeps these in floats
+    experts: ExpertWeights
+
+
+def _normal(name: str, *shape: int, size: float) -> Tensor:
+    return torch.empty(shape, dtype=torch.bfloat16, device=DEVICE).normal_(std=size, generator=seeded(name))
 
 
 def _matrix(name: str, rows: int, columns: int, gain: float = 1.0) -> Tensor:
-    weight = torch.empty(rows, columns, dtype=torch.bfloat16, device=DEVICE)
-    return weight.normal_(std=gain / columns**0.5, generator=seeded(name))
+    return _normal(name, rows, columns, size=gain / columns**0.5)
 
 
-def _embedding(model: Model) -> Tensor:
-    return _matrix("embedding", model.vocabulary, model.experts.hidden, model.experts.hidden**0.5)
+def _norm(model: Model, size: int, gain: float = 1.0) -> Tensor:
+    """Qwen3.5's multiply by one more than their weight."""
+    return torch.full((size,), gain - (model.family == QWEN3_5), device=DEVICE)
 
 
-def _head(model: Model) -> Tensor:
+def embedding(model: Model) -> Tensor:
+    return _normal("embedding", model.vocabulary, model.experts.hidden, size=1.0)
+
+
+def head(model: Model) -> Tensor:
     return _matrix("head", model.vocabulary, model.experts.hidden)
 
 
-def _layer(model: Model, number: int) -> tuple[dict[str, Tensor | Matrix], ExpertWeights]:
-    hidden, queries, keys = (
-        model.experts.hidden,
-        model.heads * model.head_size,
-        model.kv_heads * model.head_size,
-    )
-    gain = model.layers**-0.5
-    shapes = {
-        "self_attn.q_proj": (queries, hidden, 1.0),
-        "self_attn.k_proj": (keys, hidden, 1.0),
-        "self_attn.v_proj": (keys, hidden, 1.0),
-        "self_attn.o_proj": (hidden, queries, gain / 2),
+def layer(model: Model, number: int) -> Layer:
+    gains, share = _GAINS[model.family], model.layers**-0.5
+    by_leaf = dict.fromkeys(("o_proj", "out_proj"), gains.attention * share)
+    by_leaf |= {"down_proj": gains.shared * share, "q_proj": _SHARPNESS if model.family == GLM else 1.0}
+    generate: Callable[..., Tensor | Matrix] = Matrix.generate if model.int4_attention else _matrix
+    projections = {
+        name: generate(f"{number}.{name}", *sizes, gain=by_leaf.get(name.rpartition(".")[2], 1.0))
+        for name, sizes in model.projections(number).items()
     }
-    generate = Matrix.generate if model.int4_attention else _matrix
-    linears = {name: generate(f"{number}.{name}", n, k, gain=size) for name, (n, k, size) in shapes.items()}
-    router = "mlp.router" if model.experts.is_gpt_oss else "mlp.gate"
-    linears[router] = _matrix(f"{number}.{router}", model.experts.number, hidden, _ROUTER_GAIN)
-    # The activation and the router's weights shrink the experts' output to about a third, or a half.
-    gain *= 2 if model.experts.is_gpt_oss else 3
-    return linears, ExpertWeights.generate(str(number), model.experts, gain)
+    experts = ExpertWeights.generate(str(number), model.experts, gains.experts * share)
+    return Layer(projections, dict(_small_tensors(model, number)), experts)
 
 
-def _of_gpt_oss(model: Model, linears: dict[str, Any], experts: ExpertWeights) -> Tensors:
-    """A layer's other tensors. Only the experts' biases are not zero."""
-    yield "self_attn.sinks", torch.zeros(model.heads, dtype=torch.bfloat16, device=DEVICE)
-    for name, weight in linears.items():
-        yield f"{name}.bias", weight.new_zeros(len(weight))
-    for leaf, matrix in experts.matrices.items():
+def _small_tensors(model: Model, number: int) -> Tensors:
+    size, sizes, router = model.experts, model.projections(number), model.router_name
+    for name in "input_layernorm", "post_attention_layernorm":
+        yield f"{name}.weight", _norm(model, size.hidden)
+    yield (
+        f"{router}.weight",
+        _matrix(f"{number}.{router}", size.number, size.hidden, _GAINS[model.family].router),
+    )
+    if model.family == QWEN3_5:
+        yield "mlp.shared_expert_gate.weight", _matrix(f"{number}.shared_expert_gate", 1, size.hidden)
+    if model.is_linear(number):
+        yield from ((f"linear_attn.{name}", tensor) for name, tensor in _of_linear_attention(model, number))
+    elif model.family == GLM:
+        yield f"{router}.e_score_correction_bias", routing_bias(size)
+        for name in "self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj":
+            yield f"{name}.bias", _normal(f"{number}.{name}.bias", sizes[name][0], size=_BIAS_SIZE)
+    elif model.family == GPT_OSS:
+        lengths = {f"{name}.bias": rows for name, (rows, _) in sizes.items()}
+        for name, length in (
+            lengths | {f"{router}.bias": size.number, "self_attn.sinks": model.heads}
+        ).items():
+            yield name, torch.zeros(length, dtype=torch.bfloat16, device=DEVICE)
+    else:
+        yield "self_attn.q_norm.weight", _norm(model, model.head_size, _SHARPNESS)
+        yield "self_attn.k_norm.weight", _norm(model, model.head_size)
+
+
+def _of_linear_attention(model: Model, number: int) -> Tensors:
+    sizes = model.projections(number)
+    channels, heads = (
+        sizes["linear_attn.in_proj_qkv"][0],
+        sizes["linear_attn.in_proj_z"][0] // LINEAR_HEAD_SIZE,
+    )
+    taps = _normal(f"{number}.conv1d", channels, 1, CONVOLUTION_WIDTH, size=CONVOLUTION_WIDTH**-0.5)
+    yield "conv1d.weight", taps
+    for name in "in_proj_b", "in_proj_a":
+        yield f"{name}.weight", _matrix(f"{number}.{name}", heads, model.experts.hidden)
+    yield "A_log", torch.linspace(-4, -1, heads, device=DEVICE)  # heads remember about 3 to 60 tokens
+    yield "dt_bias", torch.zeros(heads, device=DEVICE)
+    yield "norm.weight", torch.ones(LINEAR_HEAD_SIZE, device=DEVICE)
+
+
+def _stored(model: Model, weights: Layer, backend: Backend) -> Tensors:
+    yield from weights.small.items()
+    for name, weight in weights.projections.items():
+        if isinstance(weight, Matrix):
+            tensors = weight.stored(backend)
+        else:
+            tensors = as_fp8(weight.float()) if backend.fp8_attention else iter([("weight", weight)])
+        yield from ((f"{name}.{leaf}", tensor) for leaf, tensor in tensors)
+    if model.family != GPT_OSS:
+        yield from ((f"mlp.experts.{name}", tensor) for name, tensor in weights.experts.stored(backend))
+        return
+    for leaf, matrix in weights.experts.matrices.items():
         yield f"mlp.experts.{leaf}_blocks", matrix.codes.unflatten(-1, (-1, 16))
         yield f"mlp.experts.{leaf}_scales", matrix.scales.view(torch.uint8)
-        yield f"mlp.experts.{leaf}_bias", experts.biases[leaf]
+        yield f"mlp.experts.{leaf}_bias", weights.experts.biases[leaf]
 
 
 def checkpoint(model: Model, backend: Backend) -> Tensors:
-    ones, head_ones = (torch.ones(size, device=DEVICE) for size in (model.experts.hidden, model.head_size))
-    yield "model.embed_tokens.weight", _embedding(model)
+    yield "model.embed_tokens.weight", embedding(model)
     for number in range(model.layers):
-        linears, experts = _layer(model, number)
-        norms = {"input_layernorm": ones, "post_attention_layernorm": ones}
-        if not model.experts.is_gpt_oss:
-            norms |= {"self_attn.q_norm": head_ones, "self_attn.k_norm": head_ones}
-        for name, weight in (norms | linears).items():
-            for leaf, tensor in (
-                weight.stored(backend) if isinstance(weight, Matrix) else [("weight", weight)]
-            ):
-                yield f"model.layers.{number}.{name}.{leaf}", tensor
-        if model.experts.is_gpt_oss:
-            rest = _of_gpt_oss(model, linears, experts)
-        else:
-            rest = ((f"mlp.experts.{name}", tensor) for name, tensor in experts.stored(backend))
-        yield from ((f"model.layers.{number}.{name}", tensor) for name, tensor in rest)
-    yield "model.norm.weight", ones
-    yield "lm_head.weight", _head(model)
-
-
-def logprobs(model: Model, tokens: list[int]) -> Tensor:
-    """The log-probability of each token but the first."""
-    ids = torch.tensor(tokens, device=DEVICE)
-    x = _embedding(model)[ids[:-1]].float()
-    for number in range(model.layers):
-        linears, experts = _layer(model, number)
-        q, k, v, o, router = (
-            (w.floats() if isinstance(w, Matrix) else w.float()).T for w in linears.values()
-        )
-        normed = reference.rms_norm(x)
-        gpt_oss = model.experts.is_gpt_oss
-        window = model.prompt if gpt_oss and number % 2 == 0 else None
-        heads = reference.attention(
-            normed @ q, normed @ k, normed @ v, model.head_size, _ROPE_THETA, gpt_oss, window
-        )
-        x = x + heads @ o
-        normed = reference.rms_norm(x)
-        x = x + reference.experts(normed, normed @ router, experts)
-    logits = torch.cat([reference.rms_norm(x) @ part.float().T for part in _head(model).split(2**14)], -1)
-    return logits.log_softmax(-1).gather(1, ids[1:, None])[:, 0]
+        for name, tensor in _stored(model, layer(model, number), backend):
+            yield f"model.layers.{number}.{name}", tensor
+    yield "model.norm.weight", _norm(model, model.experts.hidden)
+    yield "lm_head.weight", head(model)

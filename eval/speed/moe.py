@@ -15,7 +15,8 @@ from vllm.model_executor.models.gpt_oss import GptOssRoutedExperts
 
 from . import reference
 from .layers import LayerBenchmark
-from .plan import MOE_COPIES, MOE_SUITES, ROUTINGS, Experts, Job
+from .plan import Job
+from .shapes import MOE_COPIES, MOE_SUITES, ROUTINGS, Experts
 from .timing import CALLS, DEVICE, Case, worst_row_error
 from .vllm_setup import kernels_of
 from .weights import ExpertWeights, Tensors, routing_bias

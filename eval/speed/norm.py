@@ -9,8 +9,8 @@ from vllm import _custom_ops as vllm_ops
 
 from vllm_w4a8.kernels import ops
 
-from .plan import NORM_SHAPES
 from .reference import EPSILON, rms_norm
+from .shapes import NORM_SHAPES
 from .timing import CALLS, DEVICE, ON_GPU, Case, GraphBenchmark, worst_row_error
 
 Outputs = tuple[Tensor, ...]  # q, scale, the new residual, and anything else that was written

@@ -10,8 +10,8 @@ from matplotlib.figure import Figure
 from . import results, tables
 from .backends import is_ours
 from .compare import engine_figures, floor_microseconds, good_rows, mean_speedup, points, routings
-from .plan import ENGINE_SUITES
-from .results import Data
+from .results import Data, place
+from .shapes import ENGINE_SUITES
 from .summary import summary
 
 _OURS = ("#c1121f", "#f77f00", "#e0a800", "#d46a9f")
@@ -22,7 +22,7 @@ def _colours(data: Data) -> dict[str, str]:
     colours: dict[str, str] = {}
     for palette, ours in ((_OURS, True), (_PEERS, False)):
         names = [name for name in data["backends"] if is_ours(name) == ours]
-        colours |= {name: palette[place % len(palette)] for place, name in enumerate(names)}
+        colours |= {name: palette[index % len(palette)] for index, name in enumerate(names)}
     return colours
 
 
@@ -45,7 +45,7 @@ def _token_axis(panel: Any, data: Data) -> None:
 
 def headline(data: Data) -> Figure:
     found = points(data, "ours-int8", "even")
-    title = f"MoE layer on {data['card']['name']}: {mean_speedup(found):.2f}x (geometric mean)"
+    title = f"MoE layer on {place(data)}: {mean_speedup(found):.2f}x (geometric mean)"
     figure, [panel] = _panels(1, 8, title)
     for shape in data["shapes"]:
         own = [point for point in found if point.ours["shape"] == shape]
@@ -61,7 +61,7 @@ def headline(data: Data) -> Figure:
 def layers(data: Data, routing: str | None) -> Figure:
     """The floor over the time; for the norm, that is its share of memory bandwidth."""
     title = tables.TITLES[data["suite"]] + (f", {routing} routing," if routing else "")
-    figure, panels = _panels(len(data["shapes"]), 3.6, f"{title} on {data['card']['name']}")
+    figure, panels = _panels(len(data["shapes"]), 3.6, f"{title} on {place(data)}")
     for panel, shape in zip(panels, data["shapes"], strict=True):
         for name, colour in _colours(data).items():
             rows = sorted(
@@ -81,7 +81,7 @@ def layers(data: Data, routing: str | None) -> Figure:
 def engine(data: Data, shape: str) -> Figure:
     rows, colours = good_rows(data, shape=shape)[::-1], _colours(data)
     names, titles = [row["backend"] for row in rows], engine_figures(rows)
-    figure, panels = _panels(len(titles), 4, f"Whole engine, {shape}, on {data['card']['name']}")
+    figure, panels = _panels(len(titles), 4, f"Whole engine, {shape}, on {place(data)}")
     for panel, (key, title) in zip(panels, titles.items(), strict=True):
         bars = panel.barh(names, [row[key] for row in rows], color=[colours[name] for name in names])
         panel.bar_label(bars, fmt="%.5g", padding=2)

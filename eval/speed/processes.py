@@ -3,7 +3,7 @@
 A job's module has a class `Benchmark(job)` with these stages:
 `warm()` fills the compilers' caches and keeps little GPU memory, so all jobs do it at once;
 `prepare()` builds and checks what will be timed, at once for as many jobs as fit in memory;
-`sample()` runs `job.samples` times, in turns with those jobs, so that a host's slow spell falls on them all;
+`sample()` runs `job.rounds` times, in turns with those jobs, so that a host's slow spell falls on them all;
 `measure()` yields rows. In the last two, every other job waits.
 """
 
@@ -20,7 +20,6 @@ from collections.abc import Callable, Sequence
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
 
-from .backends import BACKENDS
 from .plan import Job, Row
 
 _TURN_SECONDS = 90
@@ -45,8 +44,7 @@ def _work(job: Job, log: Path, parent: Connection) -> None:
     os.environ.setdefault("VLLM_HOST_IP", "127.0.0.1")
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     os.environ.setdefault("OMP_NUM_THREADS", "1")  # a waiting job's threads must not spin
-    if job.backend in BACKENDS:
-        os.environ.update(job.setting.environment(experts=job.suite != "dense"))
+    os.environ.update(job.environment)
     try:
         benchmark = importlib.import_module(f"{__package__}.{job.module}").Benchmark(job)
         while True:
@@ -126,9 +124,9 @@ def run(jobs: Sequence[Job], logs: Path, gib: float, patience: float, record: Re
         while waiting := [worker for worker in workers if worker.alive]:
             group = [waiting[place] for place in next_group([worker.job.gib for worker in waiting], gib)]
             _stage("prepare", group, patience, record)
-            for turn in range(max(worker.job.samples for worker in group)):
+            for turn in range(max(worker.job.rounds for worker in group)):
                 for worker in group:
-                    if turn < worker.job.samples:
+                    if turn < worker.job.rounds:
                         _stage("sample", [worker], _TURN_SECONDS, record)
             for worker in group:
                 _stage("measure", [worker], _TURN_SECONDS, record)

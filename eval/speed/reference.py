@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .plan import Experts
+from .shapes import LINEAR_HEAD_SIZE, Experts
 from .weights import ExpertWeights, routing_bias
 
 EPSILON = 1e-6
@@ -64,21 +64,42 @@ def experts(x: Tensor, logits: Tensor, weights: ExpertWeights) -> Tensor:
     return out
 
 
-def attention(
-    q: Tensor, k: Tensor, v: Tensor, head_size: int, theta: float, gpt_oss: bool, window: int | None = None
-) -> Tensor:
-    """Causal attention for one sequence. Qwen3 norms its heads; gpt-oss has sinks, with logits of 0."""
-    q, k, v = (part.unflatten(-1, (-1, head_size)).transpose(0, 1) for part in (q, k, v))
-    positions = torch.arange(q.shape[1], device=q.device)
-    angles = positions[:, None] * theta ** (-torch.arange(0, head_size, 2, device=q.device) / head_size)
+def rotate(x: Tensor, theta: float, share: float) -> Tensor:
+    """RoPE on the first `share` of each head of [tokens, heads, size]."""
+    size = int(x.shape[-1] * share)
+    rates = theta ** (-torch.arange(0, size, 2, device=x.device) / size)
+    angles = torch.arange(len(x), device=x.device)[:, None, None] * rates
+    a, b = x[..., :size].chunk(2, -1)
+    turned = a * angles.cos() - b * angles.sin(), b * angles.cos() + a * angles.sin()
+    return torch.cat((*turned, x[..., size:]), -1)
 
-    def rotate(x: Tensor) -> Tensor:
-        a, b = (x if gpt_oss else rms_norm(x)).chunk(2, -1)
-        return torch.cat((a * angles.cos() - b * angles.sin(), b * angles.cos() + a * angles.sin()), -1)
 
-    k, v = (part.repeat_interleave(len(q) // len(part), 0) for part in (rotate(k), v))
+def attention(q: Tensor, k: Tensor, v: Tensor, sinks: bool = False, window: int | None = None) -> Tensor:
+    """Causal attention for one sequence, of [tokens, heads, size]. Sinks have logits of 0."""
+    positions = torch.arange(len(q), device=q.device)
+    q, k, v = (part.repeat_interleave(q.shape[1] // part.shape[1], 1).transpose(0, 1) for part in (q, k, v))
     back = positions[:, None] - positions
     hidden = (back < 0) | (back >= (window or len(positions)))
-    scores = (rotate(q) @ k.mT / head_size**0.5).masked_fill(hidden, -torch.inf)
-    shares = F.pad(scores, (0, gpt_oss)).softmax(-1)[..., : len(positions)]
-    return (shares @ v).transpose(0, 1).flatten(1)
+    scores = (q @ k.mT / q.shape[-1] ** 0.5).masked_fill(hidden, -torch.inf)
+    shares = F.pad(scores, (0, sinks)).softmax(-1)[..., : len(positions)]
+    return (shares @ v).transpose(0, 1)
+
+
+def causal_convolution(x: Tensor, taps: Tensor) -> Tensor:
+    """Of [tokens, channels] with [channels, 1, width], each channel by itself."""
+    width = taps.shape[-1]
+    return (F.pad(x, (0, 0, width - 1, 0)).unfold(0, width, 1) * taps[:, 0]).sum(-1)
+
+
+def gated_delta_rule(q: Tensor, k: Tensor, v: Tensor, decay: Tensor, beta: Tensor) -> Tensor:
+    """Linear attention for one sequence, of [tokens, heads, size], with gates of [tokens, heads].
+
+    A head's state maps keys to values. Each token decays it, and moves its key's value toward its own.
+    """
+    q, k = (F.normalize(part, dim=-1).repeat_interleave(v.shape[1] // part.shape[1], 1) for part in (q, k))
+    state, outputs = v.new_zeros(v.shape[1], LINEAR_HEAD_SIZE, LINEAR_HEAD_SIZE), []
+    for query, key, value, kept, step in zip(*(t[:, :, None] for t in (q, k, v, decay, beta)), strict=True):
+        state = state * kept[..., None]
+        state = state + key.mT * (step[..., None] * (value - key @ state))
+        outputs.append(query @ state)
+    return torch.stack(outputs)[:, :, 0] / LINEAR_HEAD_SIZE**0.5

@@ -11,7 +11,8 @@ from typing import Any
 
 import vllm_w4a8
 
-from .plan import SHAPES, Job, Row
+from .plan import Job, Row, sm_name
+from .shapes import SHAPES
 
 Data = dict[str, Any]  # one file
 
@@ -36,7 +37,8 @@ class Recorder:
         self.files: dict[str, Data] = {}
         for job in jobs:
             if job.suite != "card":
-                empty = {"backends": [], "shapes": [], "tokens": sorted(job.tokens), "rows": []}
+                empty: Data = {"capability": job.capability} if job.capability else {}
+                empty |= {"backends": [], "shapes": [], "tokens": sorted(job.tokens), "rows": []}
                 data = self.files.setdefault(job.suite, empty)
                 data["backends"] = list(dict.fromkeys([*data["backends"], *(job.variants or [job.backend])]))
                 data["shapes"] = list(dict.fromkeys([*data["shapes"], *job.shapes]))
@@ -59,6 +61,12 @@ class Recorder:
         draft = self.folder / f"{suite}.draft"
         draft.write_text(f'{{\n{head} "rows": [\n{rows}\n ]\n}}\n')
         draft.replace(draft.with_suffix(".json"))
+
+
+def place(data: Data) -> str:
+    """The card, and whose code it ran if that was not its own."""
+    older = f", running {sm_name(data['capability'])} code" if "capability" in data else ""
+    return f"{data['card']['name']}{older}"
 
 
 def read(folder: Path) -> dict[str, Data]:

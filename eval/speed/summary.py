@@ -2,9 +2,10 @@
 
 from collections.abc import Iterator
 
-from .backends import is_ours
+from .backends import BACKENDS, is_ours
 from .compare import (
     engine_figures,
+    engine_peers,
     engine_speedup,
     gaps,
     good_rows,
@@ -14,8 +15,9 @@ from .compare import (
     points,
     routings,
 )
-from .plan import ENGINE_SUITES, Row
-from .results import Data
+from .plan import Row
+from .results import Data, place
+from .shapes import ENGINE_SUITES
 
 _MOST_GAPS = 12
 
@@ -69,18 +71,27 @@ def _against(ours: Row, others: list[Row]) -> str:
     return ", ".join(figures)
 
 
+def _contest(title: str, ours: Row, peers: list[Row]) -> Iterator[str]:
+    memory = ours["weight_bytes"] / min(peer["weight_bytes"] for peer in peers) - 1
+    yield f"{ours['backend']} over the best {title}: {_against(ours, peers)}; weight memory {memory:+.1%}"
+    if all("gpu" in row for row in (ours, *peers)):
+        alone = _against(gpu_figures(ours), [gpu_figures(peer) for peer in peers])
+        yield f"{ours['backend']} over the best {title}, in GPU time: {alone}"
+
+
 def engine_lines(data: Data) -> Iterator[str]:
     for shape in data["shapes"]:
         rows = {row["backend"]: row for row in good_rows(data, shape=shape)}
-        peers = [row for name, row in rows.items() if not is_ours(name)]
         for name, row in rows.items():
             figures = "; ".join(f"{title}: {row[key]:.5g}" for key, title in engine_figures([row]).items())
             yield f"{name}, {shape}: {figures}; weights: {row['weight_bytes'] / 2**30:.2f} GiB"
             if "gpu_busy" in row:
                 yield f"{name}, GPU busy: {row['gpu_busy']}"
-        for name in filter(is_ours, rows if peers else ()):
-            memory = rows[name]["weight_bytes"] / min(peer["weight_bytes"] for peer in peers) - 1
-            yield f"{name} over the best peer: {_against(rows[name], peers)}; weight memory {memory:+.1%}"
+        for name in filter(is_ours, rows):
+            if peers := engine_peers(data, shape):
+                yield from _contest("peer", rows[name], peers)
+            if BACKENDS[name].eight_bits and (peers := engine_peers(data, shape, fp8_attention=True)):
+                yield from _contest("peer with FP8 attention", rows[name], peers)
         if {"ours-int8", "ours-int8-unhoisted"} <= set(rows):
             pair = rows["ours-int8"], rows["ours-int8-unhoisted"]
             yield f"the hoist: {_against(pair[0], [pair[1]])}"
@@ -88,6 +99,7 @@ def engine_lines(data: Data) -> Iterator[str]:
                 yield f"the hoist, in GPU time: {_against(gpu_figures(pair[0]), [gpu_figures(pair[1])])}"
         for row in list(rows.values())[:1]:
             yield f"spread of tokens: {row['spread']}"
+            yield from row.get("fallbacks", ())
 
 
 def lines(data: Data) -> Iterator[str]:
@@ -99,7 +111,7 @@ def lines(data: Data) -> Iterator[str]:
 def summary(files: dict[str, Data]) -> str:
     text = []
     for suite, data in files.items():
-        text += [f"{suite} on {data['card']['name']}", *(f"  {line}" for line in lines(data))]
+        text += [f"{suite} on {place(data)}", *(f"  {line}" for line in lines(data))]
         missing = gaps(data)
         text += [f"  MISSING {gap[:200]}" for gap in missing[:_MOST_GAPS]]
         if len(missing) > _MOST_GAPS:

@@ -7,6 +7,7 @@ from . import summary
 from .backends import BACKENDS, is_ours
 from .compare import (
     engine_figures,
+    engine_peers,
     engine_speedup,
     floor_microseconds,
     gaps,
@@ -15,11 +16,14 @@ from .compare import (
     points,
     routings,
 )
-from .plan import ENGINE_SUITES, Row
-from .results import Data
+from .plan import Row
+from .results import Data, place
+from .shapes import ENGINE_SUITES
 
 TITLES = {"moe": "MoE layer", "dense": "Dense linear", "norm": "Fused norm", "engine": "Whole engine"}
 TITLES |= {"mxfp4": "MXFP4 MoE layer", "nvfp4": "NVFP4 MoE layer", "gpt-oss": "Whole engine, MXFP4"}
+TITLES |= {"qwen3.5": "Whole engine, Qwen3.5", "glm": "Whole engine, GLM-4.5"}
+TITLES |= {"ampere-moe": "Ampere back end's MoE layer", "ampere-dense": "Ampere back end's dense linear"}
 
 
 def _table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
@@ -34,9 +38,11 @@ def _bullets(lines: Iterable[str]) -> str:
 def _setting(data: Data) -> str:
     card = data["card"]
     versions = ", ".join(f"{name} {version}" for name, version in data["versions"].items())
-    text = f"`{data['command']}` on {card['name']}, {data['date']}; {versions}."
+    text = f"`{data['command']}` on {place(data)}, {data['date']}; {versions}."
     if "tops" in card:
         text += f" Measured ceilings: {card['gb_per_s']:.0f} GB/s and {card['tops']:.0f} TOPS."
+    if "capability" in data:
+        text += " The times, ceilings and floors are this card's, and not those of a card of that generation."
     return text
 
 
@@ -84,7 +90,7 @@ def _lost_points(data: Data) -> Iterator[str]:
 
 def _lost_figures(data: Data) -> Iterator[str]:
     for row in good_rows(data):
-        peers = [peer for peer in good_rows(data, shape=row["shape"]) if not is_ours(peer["backend"])]
+        peers = engine_peers(data, row["shape"])
         for figure, title in engine_figures([row]).items() if peers and is_ours(row["backend"]) else ():
             speedup, best = engine_speedup(row, peers, figure)
             if speedup < 1:
@@ -102,6 +108,15 @@ def _engine_table(data: Data) -> str:
     return _table(["Model", "Back end", *titles.values(), "Weights, GiB"], map(cells, good_rows(data)))
 
 
+def _gpu_table(data: Data) -> Iterator[str]:
+    if rows := [row for row in good_rows(data) if "gpu" in row]:
+        titles = engine_figures(rows)
+        lines = (
+            [row["shape"], row["backend"], *(f"{row['gpu'][key]:.5g}" for key in titles)] for row in rows
+        )
+        yield from ("### In GPU time", _table(["Model", "Back end", *titles.values()], lines))
+
+
 def _checks(data: Data) -> str:
     lines = []
     for name in data["backends"]:
@@ -114,7 +129,7 @@ def _checks(data: Data) -> str:
 def _section(data: Data) -> Iterator[str]:
     yield from (f"## {TITLES[data['suite']]}", _setting(data), _bullets(summary.lines(data)))
     if data["suite"] in ENGINE_SUITES:
-        yield from (_engine_table(data), "### Points lost", _bullets(_lost_figures(data)))
+        yield from (_engine_table(data), *_gpu_table(data), "### Points lost", _bullets(_lost_figures(data)))
     else:
         for routing in routings(data):
             yield from _times(data, routing)

@@ -9,24 +9,29 @@ from typing import Any
 import torch
 from torch import nn
 from vllm import LLM, ModelRegistry
-from vllm.model_executor.models.gpt_oss import GptOssForCausalLM
-from vllm.model_executor.models.qwen3_moe import Qwen3MoeForCausalLM
 from vllm.model_inspection import collect_layer_backends
 
 from .backends import Backend
+from .shapes import GLM, GPT_OSS, QWEN3, QWEN3_5
 from .timing import ON_GPU
 from .weights import Tensors
 
 _TYPES = {torch.bfloat16: "BF16", torch.float32: "F32", torch.uint8: "U8"}
+_CLASSES = {
+    QWEN3: "Qwen3MoeForCausalLM",
+    QWEN3_5: "Qwen3_5MoeForCausalLM",
+    GLM: "Glm4MoeForCausalLM",
+    GPT_OSS: "GptOssForCausalLM",
+}
 
 
 def engine_arguments(folder: Path, backend: Backend, experts: bool, **model_fields: Any) -> dict[str, Any]:
     """The arguments for a model whose folder holds no weights. It is Qwen3-MoE by default."""
-    config = {"model_type": "qwen3_moe", "dtype": "bfloat16"} | backend.model_fields(experts) | model_fields
-    model = GptOssForCausalLM if config["model_type"] == "gpt_oss" else Qwen3MoeForCausalLM
+    config = {"model_type": QWEN3, "dtype": "bfloat16"} | backend.model_fields(experts) | model_fields
+    name = _CLASSES[config["model_type"]]
     # Given the class, vLLM does not start another process to inspect it.
-    ModelRegistry.register_model(model.__name__, model)
-    (folder / "config.json").write_text(json.dumps(config | {"architectures": [model.__name__]}))
+    ModelRegistry.register_model(name, ModelRegistry.models[name].load_model_cls())
+    (folder / "config.json").write_text(json.dumps(config | {"architectures": [name]}))
     return {"model": str(folder), "skip_tokenizer_init": True, **backend.engine_arguments(experts, ON_GPU)}
 
 
@@ -85,6 +90,8 @@ def kernels_of(module: nn.Module) -> str:
             found.append(
                 f"{form.backend} {form.activation.element.dtype}" + (" exact scales" if form.exact else "")
             )
+        if getattr(method, "formats", None) and getattr(method, "is_monolithic", False):
+            found.append("fused top-k")
         kernel = getattr(getattr(layer, "scheme", None), "kernel", None)
         if humming := getattr(kernel, "layer_config", None):  # it may have fallen back to another type
             found.append(f"a={humming.a_dtype}")

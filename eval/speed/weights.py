@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from .backends import GROUP, Backend
-from .plan import Experts
+from .shapes import Experts
 from .timing import DEVICE
 
 _CODE_RMS = (56 / 3) ** 0.5  # of -7..7
@@ -31,6 +31,13 @@ def routing_bias(shape: Experts) -> Tensor:
     """Large enough to change many choices, and small enough to leave all experts in use."""
     bias = torch.empty(shape.number, dtype=torch.float32, device=DEVICE)
     return bias.normal_(std=0.01, generator=seeded("routing bias"))
+
+
+def as_fp8(floats: Tensor) -> Tensors:
+    """A float32 matrix as compressed-tensors saves it, with a scale for each channel."""
+    scales = floats.abs().amax(-1, keepdim=True) / _FP8_MAX
+    yield "weight", (floats / scales).to(torch.float8_e4m3fn)
+    yield "weight_scale", scales
 
 
 @dataclass(frozen=True)
@@ -68,10 +75,7 @@ class Matrix:
             yield "weight_packed", codes.view(torch.int32)
             yield "weight_scale", self.scales
         elif backend.weight_bits == 8:
-            floats = self.floats()
-            scales = floats.abs().amax(-1, keepdim=True) / _FP8_MAX
-            yield "weight", (floats / scales).to(torch.float8_e4m3fn)
-            yield "weight_scale", scales
+            yield from as_fp8(self.floats())
         else:
             yield "weight", self.floats().bfloat16()
         if backend.static:
