@@ -9,7 +9,7 @@ from torch import Tensor
 
 from . import backends, ops, reference
 from .moe import MoECall, RouterLogits, Routing, Scoring, pipeline
-from .quant_types import Element, QuantType
+from .quant_types import INT8, Element, QuantType
 from .tuning.plans import Plan, candidates
 from .tuning.samples import prepared, random_weight
 from .weights import LayerFormats
@@ -26,6 +26,12 @@ class Finding(NamedTuple):
     kernels: str
     error: float  # of the worst token, relative to the reference
     limit: float
+
+    @classmethod
+    def of(cls, kernels: str, actual: Tensor, expected: Tensor, inputs: Element) -> "Finding":
+        """A sum's last bit can tip the intermediate's rounding: in FP8, by up to an eighth of a row."""
+        errors = (actual.float() - expected).norm(dim=-1) / expected.float().norm(dim=-1)
+        return cls(kernels, errors.max().item(), 0.125 if inputs.floating else 0.012)
 
     @property
     def agrees(self) -> bool:
@@ -69,13 +75,9 @@ class _Layer:
         return MoECall(x=x, gate_up=gate_up, down=down, routing=routing, out=out)
 
     def finding(self, kernels: str, done: MoECall) -> Finding:
-        """A sum's last bit can tip the intermediate's rounding: in FP8, by up to an eighth of a row."""
-        expected: Tensor = torch.empty_like(done.out)
+        expected = torch.empty_like(done.out)
         reference.moe(replace(done, gate_up=self.references[0], down=self.references[1], out=expected))
-        errors = (done.out.float() - expected).norm(dim=-1) / expected.float().norm(dim=-1)
-        return Finding(
-            kernels, errors.max().item(), 0.125 if self.formats[0].activation.element.floating else 0.012
-        )
+        return Finding.of(kernels, done.out, expected, self.formats[0].activation.element)
 
 
 def findings(layer: LayerFormats, top_k: int, device: torch.device, dtype: torch.dtype) -> Iterator[Finding]:
@@ -93,3 +95,19 @@ def findings(layer: LayerFormats, top_k: int, device: torch.device, dtype: torch
             for tokens in 1, 3, 20, 40:  # the decode kernels, the sort with top-k, and top-k apart
                 ops.moe(call := sample.call(sample.router(tokens, scoring)))
                 yield sample.finding(f"{tokens} tokens from a {name} router", call)
+
+
+def gemv_findings(n: int, k: int, device: torch.device, dtype: torch.dtype) -> Iterator[Finding]:
+    """A linear layer with INT8 weights, for each number of tokens that the GEMV takes."""
+    values = torch.randint(-127, 128, (n, k), dtype=INT8.dtype, device=device)
+    layer = (
+        values,
+        (torch.rand(n, 1, device=device) + 1) / 3000,
+        torch.randn(n, device=device).to(dtype),
+        dtype,
+    )
+    for tokens in range(1, ops.gemv_tokens(device, n, k, dtype) + 1):
+        x = torch.randn(tokens, k, device=device).to(dtype)
+        q, scale = reference.quantize(x, INT8.dtype)
+        actual = ops.byte_gemv(x, None, *layer) if tokens % 3 else ops.byte_gemv(q, scale, *layer)
+        yield Finding.of(f"{tokens} tokens", actual, reference.scaled_mm(q, scale, *layer), INT8)

@@ -15,7 +15,7 @@
 #include "common/mma.cuh"
 #include "common/top_k.cuh"
 #include "moe_decode_gemv.cuh"
-#include "moe_decode_input.cuh"
+#include "common/input_rows.cuh"
 
 // One warp's job. Lane j gets choice j, with its expert's local number or -1.
 INLINE Choice local_choice(const Params& p, int token) {
@@ -30,7 +30,7 @@ INLINE Choice local_choice(const Params& p, int token) {
 extern "C" __global__ __launch_bounds__(512, 2) void moe_decode(const __grid_constant__ Params p) {
   const Partition part(p);
   const u32 token = part.out_row / TOP_K, readers = max(blockDim.x - 32, 32u);  // the last warp chooses meanwhile
-  const InputRows rows(p.x + i64(token) * p.x_stride, readers);
+  const InputRows<CHOICES> rows(p.x + i64(token) * p.x_stride, readers);
   Gemv gemv(p, part);
   if (threadIdx.x == 0) shared->largest[0] = 0;
   __syncthreads();
@@ -62,7 +62,7 @@ extern "C" __global__ __launch_bounds__(512, 2) void moe_decode(const __grid_con
 
 extern "C" __global__ __launch_bounds__(512, 2) void moe_decode(const __grid_constant__ Params p) {
   const Partition part(p);
-  InputRows rows(p.x + i64(part.out_row) * p.x_stride, blockDim.x);
+  InputRows<CHOICES> rows(p.x + i64(part.out_row) * p.x_stride, blockDim.x);
   Gemv gemv(p, part);
   if (threadIdx.x < 32) {
     const Choice choice = local_choice(p, part.out_row);

@@ -1,18 +1,21 @@
 """The ops that the plugin calls. Each runs its GPU kernels, or its PyTorch reference if asked to.
 
-All but `moe` are opaque to torch.compile, and that runs inside vLLM's own opaque op.
+They are opaque to torch.compile, but for `moe` and `byte_gemv`, which run inside their callers' ops.
 A dynamic activation scale is float32 [..., 1]; a static one has one element.
 """
 
 from .dense import linear
 from .experts import fuses_top_k, moe, moe_scratch_bytes
+from .gemv import byte_gemv, gemv_tokens
 from .norm_blocks import rms_norm_quant_blocks
 from .norm_quant import quantize, rms_norm_quant, rms_norm_route
 from .preparation import folds, prepare, weight_format
 
 __all__ = [
+    "byte_gemv",
     "folds",
     "fuses_top_k",
+    "gemv_tokens",
     "linear",
     "moe",
     "moe_scratch_bytes",

@@ -13,7 +13,7 @@ import torch
 
 from tests.support import kernels as k
 from tests.support.offline import disassemble
-from vllm_w4a8.kernels.cuda import moe_decode
+from vllm_w4a8.kernels.cuda import byte_gemv, moe_decode
 from vllm_w4a8.kernels.cuda import routing as cuda_routing
 from vllm_w4a8.kernels.cuda.gemm import Variant
 from vllm_w4a8.kernels.cuda.macros import Numerics, RouterKind
@@ -66,6 +66,9 @@ def cases(*axes, always):
 def assert_clean(binary):
     """ptxas only warns when it spills registers, or makes the asynchronous MMAs wait for each other."""
     assert binary.cubin.startswith(b"\x7fELF") and not binary.warnings
+    if int(re.search(r"\d+", binary.target.architecture)[0]) >= 90:
+        traps = re.search(r"LDGSTS.*\+UR\d+.*desc\[", disassemble(binary.cubin))
+        assert not traps, "see `cp_async_16_once`"
 
 
 def hopper_always(card, tile, name):
@@ -89,11 +92,14 @@ def ampere_always(card, tile, name):
 
 @pytest.mark.parametrize(
     ("card", "tile", "name"),
-    list(cases([80, 86, 89, 120], k.AMPERE_TILES, KINDS, always=ampere_always)),
+    list(cases([80, 86, 89, 90, 120], k.AMPERE_TILES, KINDS, always=ampere_always)),
     ids=str,
 )
 def test_ampere_gemm(card, tile, name):
-    binary = sm80_gemm.build(Target.for_card(card), tile, Variant(KINDS[name], quantized=False))
+    if card == 90 and "fp8" in name:
+        pytest.skip("Hopper converts FP8 for this instruction, and spills")
+    target = Target.for_card(80, real=90) if card == 90 else Target.for_card(card)
+    binary = sm80_gemm.build(target, tile, Variant(KINDS[name], quantized=False))
     assert_clean(binary)
     # A step has two units of two MMAs for each fragment and eight tokens, at every height.
     wanted = sum(4 * tile.frags_n * m // 8 for m in range(16, tile.m + 1, 16))
@@ -115,6 +121,12 @@ def test_decode_kernels(card, name):
 @pytest.mark.parametrize("router", [RouterKind(torch.bfloat16, 256), DEEPSEEK], ids=["softmax", "deepseek"])
 def test_routing(card, router):
     assert_clean(cuda_routing.build(Target.for_card(card), router))
+
+
+@pytest.mark.parametrize("card", [80, 90, *(pytest.param(n, marks=pytest.mark.slow) for n in (86, 89))])
+@pytest.mark.parametrize(("height", "columns"), [(1, 12288), (8, 2880)])
+def test_gemv(card, height, columns):
+    assert_clean(byte_gemv.build(Target.for_card(card), height, columns, torch.bfloat16))
 
 
 def test_an_older_generations_code_for_hopper_has_only_its_instructions():

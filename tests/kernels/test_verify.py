@@ -25,10 +25,11 @@ def test_a_wrong_kernel_is_named(monkeypatch, capsys):
 
 
 @pytest.mark.slow
-def test_cuda_is_checked_from_routers_too():
-    layer = verify.formats(TINY._replace(experts=8), "ampere", NVFP4, INT8)
-    found = list(verify.findings(layer, 2, k.DEVICE, k.MODEL))
-    assert all(each.agrees for each in found) and sum("router" in each.kernels for each in found) == 8
+def test_cuda_is_checked_from_routers_and_with_its_gemv(monkeypatch, capsys):
+    monkeypatch.setattr(backends.AMPERE, "tiles", k.AMPERE_TILES[:1])
+    assert not check.disagreements("ampere", INT8, TINY._replace(experts=8, top_k=2), k.DEVICE, k.MODEL)
+    printed = capsys.readouterr().out
+    assert printed.count("on ampere: 9 of 9 cases") == 3 and "GEMV: 8 of 8 cases" in printed
 
 
 @pytest.mark.gpu

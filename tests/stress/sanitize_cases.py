@@ -198,6 +198,12 @@ def _columns(first: int, count: int, element: Element) -> Call:
     return partial(_run_columns, targets, errors, _positive(2, count, 150), feedback / 16, first, element)
 
 
+def _gemv(tokens: int, hoisted: bool) -> Call:
+    x, values = _random(tokens, 1040), (_random(4496, 1040) * 30).clamp(-127, 127).to(k.INT8)
+    inputs = reference.quantize(x, k.INT8) if hoisted else (x, None)
+    return partial(ops.byte_gemv, *inputs, values, _positive(4496, 1, size=1e-3), _random(4496), k.MODEL)
+
+
 def _overrun() -> Call:
     """Five rows go into room for four, which memcheck must report."""
     q = _random(4, 40, dtype=k.INT8)
@@ -270,6 +276,8 @@ def _cases() -> Iterator[tuple[str, Callable[[], Call]]]:
             _moe, small[-1], group=fp4, shape=(16, 1040, 400), activation=activation, biased=True
         )
         yield f"decode {fp4}, biased", partial(biased, tokens=6, tiled=False)
+    for tokens, hoisted in ((1, False), (3, True), (7, False)) if cuda else ():
+        yield f"GEMV of {tokens} tokens", partial(_gemv, tokens, hoisted)
     if k.ON_GPU:  # the slowest under a sanitizer
         widest = [k.TRITON_TILES, *cuda][-1][-1]
         yield "terms dropped from L2", partial(_moe, widest, shape=(4, 1088, 16), tokens=503, top_k=4)

@@ -28,14 +28,17 @@ def disagreements(
     from tqdm import tqdm
 
     from ..kernels import verify
-    from ..kernels.quant_types import INT4, MXFP4, NVFP4, QuantType
+    from ..kernels.quant_types import INT4, INT8, MXFP4, NVFP4, QuantType
 
-    wrong = []
+    suites = {}
     for weight in QuantType.grouped(INT4, 64), MXFP4, NVFP4:
-        name, layer = f"{weight.name} x {inputs} on {backend}", verify.formats(shape, backend, weight, inputs)
-        found = list(
-            tqdm(verify.findings(layer, shape.top_k, device, dtype), name, leave=False, unit=" cases")
-        )
+        layer = verify.formats(shape, backend, weight, inputs)
+        suites[f"{weight.name} x {inputs} on {backend}"] = verify.findings(layer, shape.top_k, device, dtype)
+    if (backend, inputs) == ("ampere", INT8):
+        suites["INT8 x INT8 on the GEMV"] = verify.gemv_findings(5 * shape.width, shape.hidden, device, dtype)
+    wrong = []
+    for name, suite in suites.items():
+        found = list(tqdm(suite, name, leave=False, unit=" cases"))
         print(f"{name}: {sum(each.agrees for each in found)} of {len(found)} cases agree", flush=True)
         wrong += [f"{name}, {each.kernels}: off by {each.error:.1%}" for each in found if not each.agrees]
     return wrong

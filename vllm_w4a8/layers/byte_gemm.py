@@ -1,4 +1,4 @@
-"""The GEMMs for 8-bit weights: vLLM's own, and the reference. Also how they take 16-bit inputs."""
+"""The GEMMs for 8-bit weights: vLLM's, ours for a few tokens, and the reference. Also for 16-bit inputs."""
 
 from collections.abc import Callable
 from typing import Any
@@ -41,16 +41,37 @@ def _triton_scaled_mm(
     return y.view(*q.shape[:-1], values.shape[0])
 
 
-# Opaque, so that a compiled model keeps the reference's arithmetic.
-register(
-    "reference_scaled_mm",
-    reference.scaled_mm,
-    lambda q, scale, values, channel_scales, bias, dtype: q.new_empty(
-        (*q.shape[:-1], len(values)), dtype=dtype
-    ),
-)
+def _gemv_or_cutlass(
+    x: Tensor,
+    scale: Tensor | None,
+    values: Tensor,
+    channel_scales: Tensor,
+    bias: Tensor | None,
+    dtype: torch.dtype,
+) -> Tensor:
+    """Both round alike, so a token's bits do not depend on its batch."""
+    rows, (n, k) = x.reshape(-1, x.shape[-1]), values.shape
+    if 0 < len(rows) <= ops.gemv_tokens(x.device, n, k, dtype):
+        y = ops.byte_gemv(rows, scale, values, channel_scales, bias, dtype)
+    else:
+        rows, scale = ops.quantize(rows, torch.int8) if scale is None else (rows, scale)
+        y = _cutlass_scaled_mm(rows, scale, values, channel_scales, bias, dtype)
+    return y.view(*x.shape[:-1], n)
 
+
+def _output(
+    x: Tensor, scale: Any, values: Tensor, channel_scales: Any, bias: Any, dtype: torch.dtype
+) -> Tensor:
+    return x.new_empty((*x.shape[:-1], len(values)), dtype=dtype)
+
+
+# Opaque, so that a compiled model keeps the reference's arithmetic, and chooses by each step's size.
+register("reference_scaled_mm", reference.scaled_mm, _output)
+register("gemv_or_cutlass", _gemv_or_cutlass, _output)
+
+GEMV = "gemv and cutlass"  # it also takes a 16-bit input with no scale, which it quantizes per token
 SCALED_MM: dict[str, Callable[..., Tensor]] = {
+    GEMV: torch.ops.w4a8.gemv_or_cutlass,
     "cutlass": _cutlass_scaled_mm,
     "triton": _triton_scaled_mm,
     "reference": torch.ops.w4a8.reference_scaled_mm,

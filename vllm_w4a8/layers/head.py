@@ -18,7 +18,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
 from ..kernels import backends, ops
 from ..kernels.quant_types import INT8
 from ..kernels.weights.rtn import quantize_8bit
-from .byte_gemm import SCALED_MM, TERMS, as_terms
+from .byte_gemm import GEMV, SCALED_MM, TERMS, as_terms
 from .outliers import LIMITS
 from .producers import producers_of_head
 
@@ -46,7 +46,9 @@ class ByteHead(UnquantizedEmbeddingMethod):
         if self.stale:
             self.refresh()
         reference = self.backend == backends.REFERENCE.name
-        q, scale = (as_terms if self.wide else ops.quantize)(x, INT8.dtype, reference=reference)
+        quantize = as_terms if self.wide else ops.quantize
+        as_it_is = self.backend == GEMV and not self.wide
+        q, scale = (x, None) if as_it_is else quantize(x, INT8.dtype, reference=reference)
         y = SCALED_MM[self.backend](q, scale, self.values, self.scales, None, x.dtype)
         y = y.sum(0) if self.wide else y
         return y if bias is None else y + bias

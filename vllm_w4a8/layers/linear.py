@@ -21,7 +21,7 @@ from ..kernels.weights.rtn import quantize_8bit
 from ..loading.linear import load_projection
 from ..loading.shard import Columns, Loaded, Staging, set_parameter
 from .base import W4A8Method, kernel_weight
-from .byte_gemm import SCALED_MM, TERMS, as_terms
+from .byte_gemm import GEMV, SCALED_MM, TERMS, as_terms
 from .outliers import row_sizes
 from .quant_activation import NormedActivation, attached
 
@@ -30,6 +30,7 @@ _PREFIX = "weight_"
 
 class W4A8LinearMethod(W4A8Method, LinearMethodBase):
     row_sizes: Tensor | None = None  # if it `measures`
+    gemm_quantizes = False
 
     def create_weights(
         self,
@@ -79,6 +80,7 @@ class W4A8LinearMethod(W4A8Method, LinearMethodBase):
             set_parameter(layer, "weight_values", weight.values)
             set_parameter(layer, "weight_channel_scales", weight.scales)
             self.scaled_mm = SCALED_MM[self.backends()[0]]
+            self.gemm_quantizes = self.backends()[0] == GEMV
         else:
             self.prepare(layer, _PREFIX, weight)
         self.keep_inputs(layer, loaded.inputs.shared())
@@ -116,12 +118,15 @@ class W4A8LinearMethod(W4A8Method, LinearMethodBase):
             return y if bias is None else y + bias
         return self._gemm(layer, *self._quantized(layer, x), bias)
 
-    def _gemm(self, layer: Any, q: Tensor, scale: Tensor, dtype: torch.dtype, bias: Tensor | None) -> Tensor:
+    def _gemm(
+        self, layer: Any, q: Tensor, scale: Tensor | None, dtype: torch.dtype, bias: Tensor | None
+    ) -> Tensor:
         if self.formats:
+            assert scale is not None
             return ops.linear(q, scale, kernel_weight(layer, _PREFIX, self.formats[_PREFIX]), bias, dtype)
         return self.scaled_mm(q, scale, layer.weight_values, layer.weight_channel_scales, bias, dtype)
 
-    def _quantized(self, layer: Any, x: Any) -> tuple[Tensor, Tensor, torch.dtype]:
+    def _quantized(self, layer: Any, x: Any) -> tuple[Tensor, Tensor | None, torch.dtype]:
         assert self.key is not None
         ready = as_quantized_activation(x, self.key)
         if ready is not None and self.maps_inputs and not isinstance(ready, NormedActivation):
@@ -131,6 +136,8 @@ class W4A8LinearMethod(W4A8Method, LinearMethodBase):
             ready = shared if shared is not None and shared.quant_key == self.key else None
         if ready is not None:
             return ready.data, ready.scale, ready.orig_dtype
+        if self.gemm_quantizes and not (self.scheme.activation.static or self.maps_inputs):
+            return x, None, x.dtype
         static_scale = layer.input_scale if self.scheme.activation.static else None
         inputs = InputMap(layer.input_order, layer.input_factors) if self.maps_inputs else None
         dtype = self.scheme.activation.element.dtype

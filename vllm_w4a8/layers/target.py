@@ -8,6 +8,7 @@ from ..errors import NAME
 from ..kernels import backends
 from ..kernels.quant_types import FP8, INT8, Element
 from ..kernels.runtime.device import acting_capability
+from .byte_gemm import GEMV
 
 
 @dataclass(frozen=True)
@@ -46,8 +47,10 @@ class Target:
         return backends.for_capability(self.capability).name if kernels == "auto" else kernels
 
     def byte_backend(self, element: Element, kernels: str) -> str:
-        """For 8-bit weights, which vLLM's own GEMMs multiply."""
+        """For 8-bit weights; see `byte_gemm.SCALED_MM`."""
         if self.capability is None or kernels == backends.REFERENCE.name:
             return backends.REFERENCE.name
-        cutlass_lacks_it = element == INT8 and self.capability >= 100
-        return "triton" if cutlass_lacks_it else "cutlass"
+        if element == INT8 and self.capability >= 100:  # CUTLASS lacks it
+            return "triton"
+        # Like that back end, the GEMV has only been interpreted.
+        return GEMV if element == INT8 and kernels == backends.AMPERE.name else "cutlass"

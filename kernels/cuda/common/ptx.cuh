@@ -22,12 +22,15 @@ INLINE void cp_async_16_if(bool condition, u32 to, const void* column, u32 row, 
                ::"r"(to), "l"(column), "r"(row), "r"(bytes), "r"(u32(condition)) : "memory");
 }
 
-INLINE void cp_async_16(u32 to, const void* from, u64 policy) {
-  asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;"
-               ::"r"(to), "l"(from), "l"(policy) : "memory");
+INLINE void cp_async_16(u32 to, const void* from) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory");
 }
 
-INLINE void cp_async_16_once(u32 to, const void* from) { cp_async_16(to, from, cache_policy(true)); }
+// From sm_90, ptxas 13.0 loses this hint's registers if `to` has a part that all threads share, and the copy traps.
+INLINE void cp_async_16_once(u32 to, const void* from) {
+  asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;"
+               ::"r"(to), "l"(from), "l"(cache_policy(true)) : "memory");
+}
 
 INLINE void cp_async_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 

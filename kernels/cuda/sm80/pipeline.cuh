@@ -80,8 +80,7 @@ struct Fetcher {
     if (threadIdx.x == 0) to.work = work;
     if (threadIdx.x < 16 * blocks)
       cp_async_16(address(to.channel_scales + 4 * thread),
-                  p.channel_scales + (i64(work.expert) * p.weight_blocks_n + work.block) * 64 + 4 * thread,
-                  cache_policy(p.weights_read_once));
+                  p.channel_scales + (i64(work.expert) * p.weight_blocks_n + work.block) * 64 + 4 * thread);
 #pragma unroll
     for (int i = 0; i < PASSES; ++i) {
       const int row = i * AT_ONCE + thread / 8;
@@ -92,13 +91,12 @@ struct Fetcher {
   }
 
   INLINE void copy(Stage& to) const {
-    const u64 policy = cache_policy(p.weights_read_once);
     const char* const codes = p.values + u64(block) * 4096 + 16 * thread;
 #pragma unroll
     for (int at = 0; at < BLOCKS_N * 4096; at += 16 * SET_THREADS)
-      if (at / 4096 < blocks) cp_async_16(address(to.codes) + at + 16 * thread, codes + at, policy);
+      if (at / 4096 < blocks) cp_async_16(address(to.codes) + at + 16 * thread, codes + at);
     if (thread < blocks * WORDS * 8)
-      cp_async_16(address(to.scales) + 16 * thread, p.group_scales + u64(block) * (WORDS * 128) + 16 * thread, policy);
+      cp_async_16(address(to.scales) + 16 * thread, p.group_scales + u64(block) * (WORDS * 128) + 16 * thread);
     const int row = thread / 8, piece = thread % 8, column = first_column(step) + 16 * piece;
     const bool inside = column < p.k;
     const u32 place = address(to.tokens) + row * 128 + (piece ^ row % 8) * 16;

@@ -26,7 +26,8 @@ def check(layer, x, scale, routing, expert_map=None, down_scale=None):
     pipeline.run(replace(call, out=tiled), Plan(16, backend.tiles[:1] * 2))
     ops.moe(k.moe_call(x, layer.references, routing, expected, expert_map=expert_map, **scales))
     assert k.worst_row_error(out, expected) < k.TOLERANCES[layer.dtype][0]
-    assert layer.dtype == k.FP8 or torch.equal(out, tiled)
+    exact = layer.dtype == k.INT8 and (k.ON_GPU or not call.weighs_terms)  # Triton's interpreter has no FMA
+    assert not exact or torch.equal(out, tiled)
     return torch.stack((out, expected))
 
 

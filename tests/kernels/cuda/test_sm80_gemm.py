@@ -99,7 +99,5 @@ def test_slower_memory_keeps_more_tokens_on_the_decode_kernels():
     layer = k.weight_format(8, 28672, 4096, "ampere", gated=True), k.weight_format(8, 4096, 14336, "ampere")
     fast = k.CARDS["A100"]
     slow = fast._replace(bytes_per_microsecond=fast.bytes_per_microsecond / 4)
-    taken = [
-        sum(sm80.decode_is_faster(n, 2, 8, layer, card) for n in range(1, 40)) for card in (fast, slow)
-    ]
+    taken = [sum(sm80.decode_is_faster(n, 2, 8, layer, card) for n in range(1, 40)) for card in (fast, slow)]
     assert 0 < taken[0] < taken[1] == 16

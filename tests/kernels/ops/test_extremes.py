@@ -10,7 +10,15 @@ from vllm_w4a8.kernels import ops, reference
 from vllm_w4a8.kernels.moe import Activation, TopK
 
 HIDDEN, WIDTH = 128, 64
-each_backend = pytest.mark.parametrize("backend", ["reference", "triton", *k.CUDA_BACKENDS])
+each_backend = pytest.mark.parametrize(
+    "backend",
+    [
+        "reference",
+        "triton",
+        pytest.param("hopper", marks=k.needs_hopper),
+        pytest.param("ampere", marks=pytest.mark.gpu),
+    ],
+)
 
 
 def run(backend, x, gains):

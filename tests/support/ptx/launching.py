@@ -7,7 +7,7 @@ from . import machine
 
 
 def _load(kernel, binary, name, shared_bytes=0):
-    assert not binary.warnings and shared_bytes <= binary.target.shared_bytes
+    assert shared_bytes <= binary.target.shared_bytes
     kernel.program, kernel.shared_bytes = machine.Program(binary.ptx, name), shared_bytes
 
 

@@ -1,4 +1,5 @@
-// How moe_decode.cu brings its CHOICES input rows into shared memory, rounded as triton/norm_quant.py rounds them.
+// How a decode kernel brings its input rows of K into shared memory, rounded as triton/norm_quant.py rounds them.
+// There each takes STEPS x 128 bytes, and has a word of `shared->largest` that starts as zero.
 
 // Sets the predicate p in one thread of the warp.
 #if ARCH >= 90
@@ -8,12 +9,13 @@
 #endif
 
 // The rows follow each other. The block's first `threads` threads share them out, warp by warp.
+template <u32 ROWS>
 struct InputRows {
   const uint4* from;
   u32 threads, row, first;
 
   INLINE InputRows(const char* x, u32 threads)
-      : threads(threads), row(threadIdx.x / 32 % CHOICES), first(threadIdx.x / 32 / CHOICES * 32 + threadIdx.x % 32) {
+      : threads(threads), row(threadIdx.x / 32 % ROWS), first(threadIdx.x / 32 / ROWS * 32 + threadIdx.x % 32) {
     from = reinterpret_cast<const uint4*>(x) + row * (K / 8);
   }
 
@@ -24,8 +26,8 @@ struct InputRows {
   template <int PER_PIECE, class Use>
   INLINE void for_each_piece(Use use) const {
     constexpr u32 PIECES = K / PER_PIECE, PADDED = 128 * STEPS / PER_PIECE;
-    constexpr int AT_ONCE = CHOICES * PADDED <= 384 ? 1 : CHOICES * PADDED <= 1024 ? 2 : 4;
-    const u32 stride = threads / CHOICES;
+    constexpr int AT_ONCE = ROWS * PADDED <= 384 ? 1 : ROWS * PADDED <= 1024 ? 2 : 4;
+    const u32 stride = threads / ROWS;
 #pragma unroll 1
     for (u32 start = first; start < PADDED; start += AT_ONCE * stride) {
       uint4 pieces[AT_ONCE];
