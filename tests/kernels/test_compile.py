@@ -44,9 +44,9 @@ def numerics(dtype, group, activation=None, biased=False):
 
 GEMMS = {"int8-down": numerics(k.INT8, 128), "fp8-gate-up": numerics(k.FP8, 128, k.SILU)}
 FP4_GEMMS = {
-    f"{group}-{dtype}-{step}": numerics(dtype, group, activation, biased=group == "mxfp4")
+    f"{group}-{name}-{step}": numerics(dtype, group, activation, biased=group == "mxfp4")
     for group, first in (("mxfp4", k.OAI), ("nvfp4", k.RELU2))
-    for dtype in (k.INT8, k.FP8)
+    for name, dtype in (("int8", k.INT8), ("fp8", k.FP8))
     for step, activation in (("gate-up", first), ("down", None))
 }
 

@@ -39,16 +39,18 @@ INLINE void multiply(Accumulators& acc, const Stage& stage, int warp, int lane) 
   for (int turn = 0; turn < 2 * TURNS; ++turn) {
     const int unit = turn / TURNS;
     if (turn + 1 < 2 * TURNS) load_tokens(turn + 1);
-    __syncwarp();  // or ptxas starts with all the loads, and spills registers
+    __syncwarp();  // without this one and the one below, ptxas loads far ahead and spills registers
     if (turn % TURNS == 0)
 #pragma unroll
       for (auto& fragment : weights) fragment.dequantize(unit);
 #pragma unroll
-    for (int half = 0; half < 2; ++half)  // outermost, so that no MMA waits for the one before
+    for (int half = 0; half < 2; ++half) {  // outermost, so that no MMA waits for the one before
 #pragma unroll
       for (int i = 0; i < 2 * FRAGS_N; ++i)
         mma(acc[i / 2] + turn % TURNS * 8 + i % 2 * 4, weights[i / 2].operands[unit] + 4 * half,
             x[turn % 2][i % 2] + 2 * half);
+      __syncwarp();
+    }
   }
 }
 
