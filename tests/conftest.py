@@ -43,14 +43,17 @@ def pytest_runtest_setup(item):
         pytest.skip("needs W4A8_CPU=1")
 
 
-@pytest.fixture(scope="session", autouse=True)
+_freeze = gc.freeze
+
+
+@pytest.fixture(scope="module", autouse=True)
 def imports_are_not_garbage():
     """Each engine collects garbage many times, and a pass over all that is imported takes seconds.
 
-    So that is frozen once. vLLM would thaw it as an engine stops, and freeze each engine as it starts.
+    So that is frozen as it grows. vLLM would thaw it as an engine stops, and freeze each engine that starts.
     """
     gc.collect()
-    gc.freeze()
+    _freeze()
     with pytest.MonkeyPatch.context() as patch:
         for name in "freeze", "unfreeze":
             patch.setattr(gc, name, lambda: None)

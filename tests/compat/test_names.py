@@ -108,6 +108,7 @@ def attributes_read(tree):
 
 def our_own_names():
     names = {
+        "gemv_or_cutlass",
         "reference_scaled_mm",
         "w13_values",
         "w2_values",

@@ -90,8 +90,8 @@ class Experts:
         """One rank's layer, as a process of its own would build it."""
         config = W4A8Config(self.form.config)
         arguments = dict(quant_config=config, prefix="mlp.experts") | self.arguments
-        whole = FusedMoEFactory(EXPERTS, 2, HIDDEN, self.width, **arguments).routed_experts
         get_current_vllm_config().compilation_config.static_forward_context.clear()
+        whole = FusedMoEFactory(EXPERTS, 2, HIDDEN, self.width, **arguments).routed_experts
         parallel = replace(whole.moe_config.moe_parallel_config, tp_size=ranks, tp_rank=rank)
         moe = replace(
             whole.moe_config, moe_parallel_config=parallel, intermediate_size_per_partition_unpadded=None

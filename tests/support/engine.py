@@ -6,6 +6,8 @@ import torch
 from vllm import LLM, SamplingParams
 from vllm.distributed import cleanup_dist_env_and_memory
 
+from vllm_w4a8 import cpu
+
 _DEFAULTS = dict(
     skip_tokenizer_init=True,
     max_model_len=512,
@@ -24,10 +26,13 @@ def engine(model, **options):
     It runs eagerly unless given a `compilation_config`; `{"mode": 3}` is vLLM's piecewise torch.compile.
     """
     options = _DEFAULTS | dict(enforce_eager="compilation_config" not in options) | options
+    # vLLM would trace its sampling helpers anew for each engine, which in CPU mode changes nothing.
+    stance = "force_eager" if options["enforce_eager"] and cpu.enabled() else "default"
     llm = None
     try:
-        llm = LLM(str(model), **options)
-        yield llm
+        with torch.compiler.set_stance(stance):
+            llm = LLM(str(model), **options)
+            yield llm
     finally:
         if llm is not None:
             llm.llm_engine.engine_core.shutdown()
