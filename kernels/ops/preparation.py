@@ -81,7 +81,7 @@ def prepare(
         backend = backends.for_capability(capability(weight.codes.device)).name
     form = _format_of(weight, activation, backend, gated=gated, exact=exact, batch_invariant=batch_invariant)
     folded = folded_weight(weight, form)
-    if exact or (not known_to_fold and harmful(folded.errors)):
+    if exact or (not known_to_fold and harmful(folded.errors())):
         folded.unfold()
         form = _placed(replace(form, exact=True))
     return backends.of(form).lay_out(folded, form)
@@ -89,7 +89,9 @@ def prepare(
 
 def folds(weight: NibbleWeight, activation: QuantType) -> bool:
     """Whether `prepare` would fold the weight's scales for these activations."""
-    return not harmful(folded_weight(weight, _format_of(weight, activation, backends.REFERENCE.name)).errors)
+    return not harmful(
+        folded_weight(weight, _format_of(weight, activation, backends.REFERENCE.name)).errors()
+    )
 
 
 def _format_of(weight: NibbleWeight, activation: QuantType, backend: str, **options: bool) -> WeightFormat:

@@ -2,7 +2,6 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from functools import cached_property
 from typing import Generic, TypeVar
 
 import torch
@@ -18,8 +17,6 @@ W = TypeVar("W", Int4Weight, Fp4Weight)
 
 class FoldedWeight(ABC, Generic[W]):
     """A canonical weight and its folded scales, from which each back end makes its own layout."""
-
-    errors: Tensor  # see `fold.row_errors`
 
     def __init__(self, weight: W, form: WeightFormat) -> None:
         self.weight: W = weight[None] if weight.codes.ndim == 2 else weight
@@ -54,6 +51,10 @@ class FoldedWeight(ABC, Generic[W]):
         return KernelWeight(values, scales, (self.channel_scales[:, order] * (order >= 0)).contiguous(), form)
 
     @abstractmethod
+    def errors(self) -> Tensor:
+        """See `fold.row_errors`."""
+
+    @abstractmethod
     def unfold(self) -> None:
         """Leave the steps as they are, for a format with exact scales."""
 
@@ -77,9 +78,12 @@ class _FoldedInt4(FoldedWeight[Int4Weight]):
         groups = form.padded_k // form.group_size
         self.multipliers = weight.codes.new_empty((form.experts, form.n, groups), dtype=torch.int16)
         super().__init__(weight, form)
-        self.errors = torch.empty_like(self.channel_scales)
+        self._errors = torch.empty_like(self.channel_scales)
         for chunk in self.chunks:
-            self.channel_scales[chunk], self.errors[chunk] = self._fold(chunk)
+            self.channel_scales[chunk], self._errors[chunk] = self._fold(chunk)
+
+    def errors(self) -> Tensor:
+        return self._errors
 
     def unfold(self) -> None:
         self.exact = True
@@ -118,7 +122,6 @@ class _FoldedFp4(FoldedWeight[Fp4Weight]):
     def unfold(self) -> None:
         self.exact = True
 
-    @cached_property
     def errors(self) -> Tensor:
         errors = torch.empty_like(self.channel_scales)
         for chunk in self.chunks:

@@ -20,7 +20,7 @@ def with_scales(scales, kind=MXFP4, codes=None):
 
 
 def error(weight, dtype):
-    return folded_weight(weight, k.prepare(weight, dtype, "reference").format).errors
+    return folded_weight(weight, k.prepare(weight, dtype, "reference").format).errors()
 
 
 @pytest.mark.parametrize(("kind", "byte", "scale"), [(MXFP4, 125, 0.25), (NVFP4, 0x3C, 1.5)])

@@ -37,7 +37,7 @@ def test_the_layout_is_invertible(dtype, group):
 def test_folding_never_wraps_around(zero):
     weight = with_scales((torch.rand(64, 8) + 1) * (torch.randint(2, (64, 8)) * 2 - 1), zero)
     form, values = k.served(weight)
-    assert not form.exact and 0 < folded_weight(weight, form).errors.mean() < 0.1
+    assert not form.exact and 0 < folded_weight(weight, form).errors().mean() < 0.1
     assert ((values - weight.dequantize()).abs() < 0.3 * weight.scales.abs().repeat_interleave(128, -1)).all()
 
 
