@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from tests.model_patches.test_architectures import write
 from tests.support.compressed import (
     FP8_STATIC,
     edit_checkpoint,
@@ -192,6 +193,19 @@ def test_it_goes_by_the_card(gptq):
         gptq, "--capability", "8.6", "--additional-config", '{"w4a8_moe": {"activations": "fp8"}}'
     )
     assert fp8.serves is False and "need compute capability 8.9" in fp8.problem
+
+
+def test_kernels_that_have_only_been_interpreted_must_be_asked_for(tmp_path):
+    model, asked = write(tmp_path, "glm4_moe"), ("--additional-config", '{"w4a8_moe": {"kernels": "ampere"}}')
+
+    def runs(*arguments):
+        layers = inspected(model, "--capability", *arguments).summary
+        return [
+            line.partition(" on ")[2] for kind in ("routed experts", "attention") for line in layers[kind]
+        ]
+
+    assert runs("9.0") == ["hopper with vLLM's top-k (not fused for this router and back end)", "cutlass"]
+    assert runs("8.6", *asked) == ["ampere with fused top-k", "gemv and cutlass"]
 
 
 def test_where_it_cannot_tell_it_says_so(gptq, tmp_path, capsys):
