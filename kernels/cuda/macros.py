@@ -66,7 +66,7 @@ class RouterKind(NamedTuple):
         return cls(routing.logits.dtype, routing.logits.shape[1], routing.scoring, bias_dtype)
 
     def macros(self) -> dict[str, float]:
-        plain, scoring = self.scoring == SOFTMAX and self.bias_dtype is None, self.scoring
+        plain, scoring = self.scoring.is_plain(self.bias_dtype is not None), self.scoring
         scored = {
             "SCORE": SCORES.index(scoring.function),
             "GROUPS": scoring.groups,

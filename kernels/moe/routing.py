@@ -43,6 +43,10 @@ class Scoring:
     top_groups: int = 1  # among which a token chooses
     scale: float = 1.0  # of the weights, at the end
 
+    def is_plain(self, biased: bool) -> bool:
+        """The largest logits are then the choices."""
+        return self == SOFTMAX and not biased
+
     def suits(self, experts: int, top_k: int) -> bool:
         size, rest = divmod(experts, max(self.groups, 1))
         grouped = 0 < self.top_groups <= self.groups <= MAX_GROUPS and not rest
@@ -70,8 +74,7 @@ class RouterLogits:
 
     @property
     def plain(self) -> bool:
-        """The largest logits are then the choices."""
-        return self.scoring == SOFTMAX and self.bias is None
+        return self.scoring.is_plain(self.bias is not None)
 
     def contiguous(self) -> "RouterLogits":
         experts, bias = self.logits.shape[1], self.bias

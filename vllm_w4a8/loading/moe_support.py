@@ -82,8 +82,7 @@ def scoring_of(layer: RoutedExperts) -> Scoring:
 
 
 def is_plain(layer: RoutedExperts) -> bool:
-    """See `RouterLogits.plain`."""
-    return scoring_of(layer) == Scoring() and layer.e_score_correction_bias is None
+    return scoring_of(layer).is_plain(layer.e_score_correction_bias is not None)
 
 
 def routes_as_declared(runner: Any) -> bool:
