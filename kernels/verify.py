@@ -81,7 +81,7 @@ class _Layer:
 
 
 def findings(layer: LayerFormats, top_k: int, device: torch.device, dtype: torch.dtype) -> Iterator[Finding]:
-    """A MoE layer in every tile, and from each kind of router that the back end takes."""
+    """A MoE layer in every tile, and from two routers if the back end takes logits."""
     sample, backend = _Layer(layer, top_k, device, dtype), backends.on_gpu(layer[0])
     experts = layer[0].experts
     for tile in candidates(layer[0]):
@@ -90,8 +90,8 @@ def findings(layer: LayerFormats, top_k: int, device: torch.device, dtype: torch
             call = sample.call(reference.top_k(sample.router(tokens, Scoring())).contiguous())
             pipeline.run(call, Plan(tile.m, (tile, tile), layer))
             yield sample.finding(str(tile), call)
-    for name, scoring in _ROUTERS.items():
-        if ops.fuses_top_k(layer[0], experts, top_k, plain=scoring == Scoring()):
+    if ops.fuses_top_k(layer[0], experts, top_k):
+        for name, scoring in _ROUTERS.items():
             for tokens in 1, 3, 20, 40:  # the decode kernels, the sort with top-k, and top-k apart
                 ops.moe(call := sample.call(sample.router(tokens, scoring)))
                 yield sample.finding(f"{tokens} tokens from a {name} router", call)

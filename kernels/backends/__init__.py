@@ -8,14 +8,13 @@ from .portable import Triton
 from .pytorch import Reference
 
 HOPPER, AMPERE, TRITON, REFERENCE = Hopper(), Ampere(), Triton(), Reference()
-# A card gets the first that runs on it. Ampere's has only been interpreted, so it must be asked for by name.
-ON_GPU: dict[str, GpuBackend] = {backend.name: backend for backend in (HOPPER, TRITON, AMPERE)}
+ON_GPU: dict[str, GpuBackend] = {backend.name: backend for backend in (HOPPER, AMPERE, TRITON)}
 _ALL: dict[str, Backend] = {**ON_GPU, REFERENCE.name: REFERENCE}
 
 
 def for_capability(capability: int) -> GpuBackend:
-    """The default back end for a card, such as 90."""
-    return next(backend for backend in ON_GPU.values() if backend.runs_on(capability))
+    """The default back end for a card, such as 90. Of ours, only Triton has 10.x's and 11.x's own MMA."""
+    return {8: AMPERE, 9: HOPPER, 12: AMPERE}.get(capability // 10, TRITON)
 
 
 def of(form: WeightFormat) -> Backend:

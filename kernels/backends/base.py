@@ -29,8 +29,8 @@ class Backend(ABC):
     def lay_out(self, folded: FoldedWeight, form: WeightFormat) -> KernelWeight: ...
 
     @abstractmethod
-    def fuses_top_k(self, gate_up: WeightFormat, router_experts: int, top_k: int, plain: bool) -> bool:
-        """Whether it takes `RouterLogits` of this size, which may be `plain`."""
+    def fuses_top_k(self, gate_up: WeightFormat, router_experts: int, top_k: int) -> bool:
+        """Whether it takes `RouterLogits` of this size."""
 
 
 class DecodeKernels(Protocol):

@@ -18,7 +18,7 @@ class CudaBackend(GpuBackend[T]):
     def takes(self, form: WeightFormat) -> bool:
         return form.n % 16 == 0 and form.k % 16 == 0 and not form.exact
 
-    def fuses_top_k(self, gate_up: WeightFormat, router_experts: int, top_k: int, plain: bool) -> bool:
+    def fuses_top_k(self, gate_up: WeightFormat, router_experts: int, top_k: int) -> bool:
         experts = max(gate_up.experts, router_experts)
         return experts <= cuda_routing.MAX_EXPERTS and top_k <= cuda_routing.MAX_TOP_K
 

@@ -22,10 +22,6 @@ class Hopper(CudaBackend[HopperTile]):
     def runs_on(self, capability: int) -> bool:
         return capability == 90
 
-    def fuses_top_k(self, gate_up: WeightFormat, router_experts: int, top_k: int, plain: bool) -> bool:
-        """This back end is a default, so it takes no kernel that has only been interpreted."""
-        return plain and super().fuses_top_k(gate_up, router_experts, top_k, plain)
-
     def microseconds(
         self, tile: HopperTile, tiles: float, rows: float, form: WeightFormat, card: Card
     ) -> float:

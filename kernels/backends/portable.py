@@ -25,7 +25,7 @@ class Triton(GpuBackend[TritonTile]):
     def runs_on(self, capability: int) -> bool:
         return True
 
-    def fuses_top_k(self, gate_up: WeightFormat, router_experts: int, top_k: int, plain: bool) -> bool:
+    def fuses_top_k(self, gate_up: WeightFormat, router_experts: int, top_k: int) -> bool:
         return False
 
     def microseconds(

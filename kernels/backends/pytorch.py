@@ -12,5 +12,5 @@ class Reference(Backend):
     def lay_out(self, folded: FoldedWeight, form: WeightFormat) -> KernelWeight:
         return folded.expanded(form)
 
-    def fuses_top_k(self, gate_up: WeightFormat, router_experts: int, top_k: int, plain: bool) -> bool:
+    def fuses_top_k(self, gate_up: WeightFormat, router_experts: int, top_k: int) -> bool:
         return True

@@ -31,7 +31,7 @@ def check_moe(call: MoECall) -> None:
             f"{tuple(out.shape)} with strides {out.stride()}"
         )
     if isinstance(routing, RouterLogits) and not backend.fuses_top_k(
-        gate_up, routing.logits.shape[1], routing.top_k, routing.plain
+        gate_up, routing.logits.shape[1], routing.top_k
     ):
         raise ValueError(
             f"the {backend.name} kernels cannot choose {routing.top_k} of these experts themselves"

@@ -25,9 +25,9 @@ def moe_scratch_bytes(
     return scratch.total_bytes(tokens * top_k, (gate_up, down), out_dtype, gathers)
 
 
-def fuses_top_k(gate_up: WeightFormat, router_experts: int, top_k: int, plain: bool = True) -> bool:
+def fuses_top_k(gate_up: WeightFormat, router_experts: int, top_k: int) -> bool:
     """Whether `moe` takes `RouterLogits` with a weight of this format."""
-    return backends.of(gate_up).fuses_top_k(gate_up, router_experts, top_k, plain)
+    return backends.of(gate_up).fuses_top_k(gate_up, router_experts, top_k)
 
 
 def moe(call: MoECall) -> None:

@@ -17,13 +17,10 @@ from tests.support.twins import TOKENS, expected
 from vllm_w4a8.checkpoints.formats import format_of
 from vllm_w4a8.kernels.weights import fold_fp4
 from vllm_w4a8.layers.select import stock_config
+from vllm_w4a8.layers.target import Target
 from vllm_w4a8.report import report
 
-DTYPE, BACKEND = (
-    ("bfloat16", "hopper" if torch.cuda.get_device_capability() == (9, 0) else "triton")
-    if ON_GPU
-    else ("float32", "reference")
-)
+DTYPE, BACKEND = ("bfloat16", Target.here().backend("auto")) if ON_GPU else ("float32", "reference")
 INT8, FP8 = (0.045, 0.09) if ON_GPU else (0.03, 0.08)  # what rounding the activations costs
 EXPERT = "model.layers.0.mlp.experts.1.up_proj"
 

@@ -188,24 +188,25 @@ def test_a_layer_of_vllms_is_weighed_unpacked(source, tmp_path, weights, packed,
 def test_it_goes_by_the_card(gptq):
     hopper, ampere = (inspected(gptq, "--capability", card).layers for card in ("9.0", "8.6"))
     assert hopper["model.layers.0.mlp.experts"].endswith("on hopper with fused top-k")
-    assert "on triton with vLLM's top-k" in ampere["model.layers.0.mlp.experts"]
+    assert "on ampere with fused top-k" in ampere["model.layers.0.mlp.experts"]
     fp8 = inspected(
         gptq, "--capability", "8.6", "--additional-config", '{"w4a8_moe": {"activations": "fp8"}}'
     )
     assert fp8.serves is False and "need compute capability 8.9" in fp8.problem
 
 
-def test_kernels_that_have_only_been_interpreted_must_be_asked_for(tmp_path):
-    model, asked = write(tmp_path, "glm4_moe"), ("--additional-config", '{"w4a8_moe": {"kernels": "ampere"}}')
+def test_each_generation_gets_its_own_kernels(tmp_path):
+    model = write(tmp_path, "glm4_moe")
 
-    def runs(*arguments):
-        layers = inspected(model, "--capability", *arguments).summary
+    def runs(capability):
+        layers = inspected(model, "--capability", capability).summary
         return [
             line.partition(" on ")[2] for kind in ("routed experts", "attention") for line in layers[kind]
         ]
 
-    assert runs("9.0") == ["hopper with vLLM's top-k (not fused for this router and back end)", "cutlass"]
-    assert runs("8.6", *asked) == ["ampere with fused top-k", "gemv and cutlass"]
+    assert runs("8.6") == ["ampere with fused top-k", "gemv and cutlass"]
+    assert runs("9.0") == ["hopper with fused top-k", "gemv and cutlass"]
+    assert runs("10.0") == ["triton with vLLM's top-k (not fused for this router and back end)", "triton"]
 
 
 def test_where_it_cannot_tell_it_says_so(gptq, tmp_path, capsys):

@@ -18,6 +18,7 @@ from tests.support.compressed import FP8_STATIC, INT8_STATIC, quantization_confi
 from tests.support.large_model import LAYERS, QWEN3_30B_A3B, VOCAB_SIZE, write_qwen3_moe
 from tests.support.server import Server
 from vllm_w4a8 import cpu
+from vllm_w4a8.kernels.backends import for_capability
 from vllm_w4a8.kernels.runtime.device import capability
 
 ON_GPU = not cpu.enabled() and torch.cuda.is_available()
@@ -148,7 +149,7 @@ def test_log_probabilities_agree_with_the_reference(servers, measurements, capsy
 
 @pytest.mark.parametrize(("name", "kernels"), CASES)
 def test_the_kernels_asked_for_ran(servers, measurements, name, kernels):
-    backend = kernels if kernels != "auto" else {None: "reference", 90: "hopper"}.get(CAPABILITY, "triton")
+    backend = kernels if kernels != "auto" else for_capability(CAPABILITY).name if ON_GPU else "reference"
     runs = f"INT4 (groups of {128 if SCHEMES[name].inputs else 64}) x {SCHEMES[name].activations} on"
     for state, expected in (
         (measurements[name, kernels].result().state, backend),

@@ -17,10 +17,11 @@ from vllm_w4a8.report import report
 @pytest.mark.parametrize(
     ("capability", "element", "kernels", "expected"),
     [
-        (90, INT8, "auto", "cutlass"),
-        (86, INT8, "ampere", GEMV),
-        (89, FP8, "ampere", "cutlass"),
-        (120, INT8, "ampere", "triton"),
+        (90, INT8, "auto", GEMV),
+        (90, INT8, "triton", "cutlass"),
+        (86, INT8, "auto", GEMV),
+        (89, FP8, "auto", "cutlass"),
+        (120, INT8, "auto", "triton"),
     ],
 )
 def test_the_choice(capability, element, kernels, expected):

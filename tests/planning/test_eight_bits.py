@@ -20,7 +20,7 @@ from vllm_w4a8.layers.head import byte_heads
 from vllm_w4a8.report import report
 
 BOTH = {"attention_bits": 8, "head_bits": 8}
-DTYPE, BACKEND = ("bfloat16", "cutlass") if ON_GPU else ("float32", "reference")
+DTYPE, BACKEND = ("bfloat16", "gemv and cutlass") if ON_GPU else ("float32", "reference")
 BYTES = f"INT8 (per channel) x INT8 (per token) on {BACKEND}"
 ONLY_EXPERTS = replace(FORMATS["awq"], targets=EXPERTS)
 

@@ -35,7 +35,6 @@ from ..loading.moe_support import (
     RouterNeed,
     activation_of,
     interleaves,
-    is_plain,
     need_for_router,
     routes_as_declared,
     scoring_of,
@@ -182,7 +181,7 @@ class W4A8MoEMethod(W4A8Method, FusedMoEMethodBase):
         self.router = runner.router
         if not routes_as_declared(runner):
             self.need_for_router = RouterNeed.CUSTOM
-        elif self.wide or not ops.fuses_top_k(self.formats[GATE_UP], *sizes, is_plain(layer)):
+        elif self.wide or not ops.fuses_top_k(self.formats[GATE_UP], *sizes):
             self.need_for_router = RouterNeed.NO_KERNEL
 
     def foresee(self, layer: Any, leaves: Collection[str]) -> list[str]:

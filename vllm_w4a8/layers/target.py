@@ -52,5 +52,4 @@ class Target:
             return backends.REFERENCE.name
         if element == INT8 and self.capability >= 100:  # CUTLASS lacks it
             return "triton"
-        # Like that back end, the GEMV has only been interpreted.
-        return GEMV if element == INT8 and kernels == backends.AMPERE.name else "cutlass"
+        return GEMV if element == INT8 and kernels != backends.TRITON.name else "cutlass"

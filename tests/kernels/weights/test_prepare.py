@@ -101,6 +101,7 @@ def test_scales_that_do_not_fold_move_a_weight_from_hopper_to_triton():
 
 
 def test_a_card_gets_its_own_back_end_or_triton():
-    assert [backends.for_capability(n).name for n in (80, 90, 100)] == ["triton", "hopper", "triton"]
+    defaults = {80: "ampere", 89: "ampere", 90: "hopper", 100: "triton", 121: "ampere"}
+    assert {card: backends.for_capability(card).name for card in defaults} == defaults
     with pytest.raises(ValueError, match=r"back end must be one of .* not 'cuda'"):
         k.weight_format(1, 64, 128, "cuda")
