@@ -1,6 +1,6 @@
 """What zero points, small groups and pre-quant scales cost a MoE layer on a GPU.
 
-    python -m eval.formats [--output FILE]
+    python -m eval.formats [--cases NAME ...] [--rounds N] [--output FILE]
 
 The layer has Qwen3-30B-A3B's shape. Each case runs the norm and the experts in a CUDA graph, with a
 new routing for every call. It does not import vLLM.
@@ -10,7 +10,7 @@ import argparse
 import json
 import statistics
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 import torch
@@ -26,11 +26,13 @@ EXPERTS, TOP_K, HIDDEN, WIDTH = 128, 8, 2048, 768
 TOKENS = (1, 32, 512, 8192)
 ROUTINGS = 8  # together they touch more weights than L2 holds
 BASELINE = "symmetric, groups of 128"
+DEFAULT = "zero points, groups of 64"  # of the quantizer, and of rounding on load
 
 Pair = tuple[KernelWeight, KernelWeight]
 
 
-def weights(group: int = 128, zeros: bool = False) -> Pair:
+@cache
+def weights(group: int, zeros: bool) -> Pair:
     def matrix(rows: int, columns: int, gated: bool) -> KernelWeight:
         codes = torch.randint(256, (EXPERTS, rows, columns // 2), dtype=torch.uint8)
         scales = (torch.rand(EXPERTS, rows, columns // group) + 1) / (8 * columns**0.5)
@@ -42,19 +44,21 @@ def weights(group: int = 128, zeros: bool = False) -> Pair:
 
 def cases() -> dict[str, Callable[[Tensor, Routing, Tensor], None]]:
     gain, factors = torch.ones(HIDDEN, dtype=torch.bfloat16), torch.rand(EXPERTS, HIDDEN) + 0.5
-    order, plain = torch.rand(EXPERTS, HIDDEN).argsort().int(), weights()
+    order = torch.rand(EXPERTS, HIDDEN).argsort().int()
 
     def layer(
         x: Tensor,
         routing: Routing,
         out: Tensor,
-        pair: Pair = plain,
+        group: int = 128,
+        zeros: bool = False,
         in_norm: Tensor | None = None,
         after_norm: InputMap | None = None,
     ) -> None:
         """Where the experts quantize for themselves, the norm's own 8-bit output goes unused."""
         q, scale, normed, _ = ops.rms_norm_quant(x, x, gain, 1e-6, False, torch.int8, pre_quant_scale=in_norm)
         assert normed is not None
+        pair = weights(group, zeros)
         rows, scales = (normed, None) if after_norm else (q, scale)
         ops.moe(
             MoECall(
@@ -70,8 +74,9 @@ def cases() -> dict[str, Callable[[Tensor, Routing, Tensor], None]]:
 
     return {
         BASELINE: layer,
-        "zero points": partial(layer, pair=weights(zeros=True)),
-        "groups of 32": partial(layer, pair=weights(32)),
+        DEFAULT: partial(layer, group=64, zeros=True),
+        "zero points": partial(layer, zeros=True),
+        "groups of 32": partial(layer, group=32),
         "shared pre-quant scale, in the norm": partial(layer, in_norm=factors[:1]),
         "shared pre-quant scale, in its own pass": partial(layer, after_norm=InputMap(None, factors[:1])),
         "a pre-quant scale for each expert": partial(layer, after_norm=InputMap(None, factors)),
@@ -94,22 +99,39 @@ def calls(case: Callable[..., None], tokens: int) -> Callable[[], None]:
     return run
 
 
+def microseconds(chosen: dict[str, Callable[..., None]], rounds: int) -> dict[str, dict[int, float]]:
+    """The cases take turns at each batch size, so that a drifting clock favours none."""
+    times: dict[str, dict[int, float]] = {name: {} for name in chosen}
+    for tokens in TOKENS:
+        runs = [calls(case, tokens) for case in chosen.values()]
+        for run in runs:
+            run()
+        torch.cuda.synchronize()  # the timer has a stream of its own
+        found = [
+            [do_bench_cudagraph(run, rep=10, return_mode="median") for run in runs] for _ in range(rounds)
+        ]
+        for row, milliseconds in zip(times.values(), zip(*found, strict=True), strict=True):
+            row[tokens] = 1000 * statistics.median(milliseconds) / ROUTINGS
+    return times
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--output", type=Path, help="a JSON file")
+    parser.add_argument("--cases", nargs="+", metavar="NAME", help=f"such as {DEFAULT!r} (default: all)")
+    parser.add_argument("--rounds", type=int, default=3, help="through the cases; the median counts")
     arguments = parser.parse_args()
     if not torch.cuda.is_available():
         raise SystemExit("this benchmark needs a GPU")
-    times: dict[str, dict[int, float]] = {}
     with torch.device("cuda"):
-        for name, case in cases().items():
-            row = times[name] = {}
-            for tokens in TOKENS:
-                row[tokens] = 1000 * do_bench_cudagraph(calls(case, tokens), return_mode="median") / ROUTINGS
-            ratio = statistics.geometric_mean(row[tokens] / times[BASELINE][tokens] for tokens in TOKENS)
-            print(
-                f"{name:42}", *(f"{row[tokens]:8.1f}" for tokens in TOKENS), f"us  {ratio:.3f}x", flush=True
-            )
+        known = cases()
+        if unknown := set(arguments.cases or ()) - known.keys():
+            parser.error(f"{sorted(unknown)} are not among {list(known)}")
+        chosen = {name: known[name] for name in (BASELINE, *(arguments.cases or known))}
+        times = microseconds(chosen, arguments.rounds)
+    for name, row in times.items():
+        ratio = statistics.geometric_mean(row[tokens] / times[BASELINE][tokens] for tokens in TOKENS)
+        print(f"{name:42}", *(f"{row[tokens]:8.1f}" for tokens in TOKENS), f"us  {ratio:.3f}x")
     if arguments.output:
         result = {"device": torch.cuda.get_device_name(), "microseconds": times}
         arguments.output.write_text(json.dumps(result, indent=1) + "\n")

@@ -1,6 +1,6 @@
-"""The peer: llm-compressor's GPTQ on routed experts, with our quantizer's tokens and its W4A16 preset.
+"""The peer: llm-compressor's GPTQ on routed experts, with our tokens and by default its W4A16 preset.
 
-    PYTHON eval/quantizer/llm_compressor.py MODEL WINDOWS.json [OUT]
+    PYTHON eval/quantizer/llm_compressor.py MODEL WINDOWS.json [OUT] [--group-size N] [--zero-points]
 
 It runs in an environment of its own, with llmcompressor 0.15, and imports nothing of this project.
 """
@@ -10,6 +10,7 @@ import json
 from pathlib import Path
 
 import torch
+from compressed_tensors.quantization import preset_name_to_scheme
 from datasets import Dataset
 from llmcompressor import oneshot
 from llmcompressor.modeling.moe.linearize import load_quantizable_moe
@@ -26,7 +27,11 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("windows", type=Path, help="a JSON list of lists of token ids")
     parser.add_argument("out", nargs="?", help="where to save the checkpoint")
     parser.add_argument("--batch", type=int, default=8, help="windows in a forward pass")
+    parser.add_argument("--group-size", type=int, default=128)
+    parser.add_argument("--zero-points", action="store_true")
     arguments = parser.parse_args(argv)
+    scheme = preset_name_to_scheme("W4A16_ASYM" if arguments.zero_points else "W4A16", [_EXPERTS])
+    scheme.weights.group_size = arguments.group_size
     windows, on_gpu = json.loads(arguments.windows.read_text()), torch.cuda.is_available()
     with load_quantizable_moe():
         model = AutoModelForCausalLM.from_pretrained(
@@ -37,7 +42,7 @@ def main(argv: list[str] | None = None) -> None:
         model,
         processor=tokenizer,
         recipe=GPTQModifier(
-            targets=[_EXPERTS], scheme="W4A16", batched_quantization="auto" if on_gpu else _CPU_BATCH
+            config_groups={"group_0": scheme}, batched_quantization="auto" if on_gpu else _CPU_BATCH
         ),
         dataset=Dataset.from_dict({"input_ids": windows, "attention_mask": [[1] * len(w) for w in windows]}),
         num_calibration_samples=len(windows),

@@ -4,6 +4,7 @@
 
 Each tool quantizes the same generated model of four layers, in a process of its own. A layer's time is the
 mean of the second and third, from one's start to the next's, so it leaves out start-up and compilation.
+Ours has its default settings, and the peer gets the same tokens, group size and zero points.
 """
 
 import argparse
@@ -11,6 +12,8 @@ import json
 import subprocess
 import sys
 import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -20,8 +23,10 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast, Qwen3MoeConfig
 
 from vllm_w4a8.quantize.calibration import read_windows
+from vllm_w4a8.quantize.target import REPORT
 
 _VOCABULARY, _LAYERS = 8192, 4
+_OUR_MODULES = "vllm_w4a8.cli", "vllm_w4a8.quantize.pipeline"
 
 
 def write_model(folder: Path, layers: int, shrink: int) -> None:
@@ -55,11 +60,24 @@ def write_text(model: Path, text: Path, samples: int, length: int) -> list[list[
     return read_windows(str(text), tokenizer, samples, length).tolist()
 
 
-def measure(python: str, marks: Path, *command: object) -> dict[str, Any]:
-    subprocess.run([python, Path(__file__).with_name("stopwatch.py"), marks, *map(str, command)], check=True)
+@contextmanager
+def started(python: str, marks: Path, *modules: str) -> Iterator[subprocess.Popen[str]]:
+    """A tool's process, which imports its libraries and waits."""
+    command, pipe = [python, Path(__file__).with_name("stopwatch.py"), marks, *modules], subprocess.PIPE
+    with subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def measure(tool: subprocess.Popen[str], marks: Path, *arguments: object) -> dict[str, Any]:
+    tool.communicate(json.dumps(list(map(str, arguments))) + "\n")
+    if tool.returncode:
+        raise SystemExit(f"{tool.args} ended with status {tool.returncode}")
     found = json.loads(marks.read_text())
     if len(found) != _LAYERS + 1:
-        raise SystemExit(f"{command[0]} ran {len(found) - 1} layers, not {_LAYERS}")
+        raise SystemExit(f"{tool.args} ran {len(found) - 1} layers, not {_LAYERS}")
     return {
         "seconds_per_layer": round((found[3]["seconds"] - found[1]["seconds"]) / 2, 3),
         "peak_gpu_bytes": {
@@ -90,25 +108,35 @@ def main() -> None:
         "length": length,
         "shrink": arguments.shrink,
     }
-    with tempfile.TemporaryDirectory() as scratch:
+
+    def record(name: str, row: dict[str, Any]) -> None:
+        result[name] = row
+        peaks = " and ".join(f"{peak / 1e9:.1f}" for peak in row["peak_gpu_bytes"].values())
+        print(f"{name}: {row['seconds_per_layer']:.2f} s a layer; {peaks} GB after 1 and 4", flush=True)
+        if arguments.output:
+            arguments.output.write_text(json.dumps(result, indent=1) + "\n")
+
+    with tempfile.TemporaryDirectory() as scratch, ExitStack() as stack:
         model, out, text, windows, marks = (
             Path(scratch, name) for name in ("model", "out", "text.txt", "windows.json", "marks.json")
         )
+        ours = stack.enter_context(started(sys.executable, marks, *_OUR_MODULES))
+        peer = stack.enter_context(started(arguments.peer_python, marks, "llm_compressor"))
         write_model(model, _LAYERS, arguments.shrink)
         windows.write_text(json.dumps(write_text(model, text, samples, length)))
+        for tool in ours, peer:  # neither is timed while the other still loads
+            if not (tool.stdout and tool.stdout.readline()):
+                raise SystemExit(f"{tool.args} did not start")
         options = f"--calibration={text}", f"--samples={samples}", f"--length={length}", f"--device={device}"
-        for name, (python, *command) in {
-            "ours": (sys.executable, "vllm_w4a8.cli", "quantize", model, out, *options),
-            "llm-compressor": (arguments.peer_python, "llm_compressor", model, windows),
-        }.items():
-            row = result[name] = measure(python, marks, *command)
-            peaks = " and ".join(f"{peak / 1e9:.1f}" for peak in row["peak_gpu_bytes"].values())
-            print(
-                f"{name}: {row['seconds_per_layer']:.1f} s a layer; {peaks} GB after 1 and 4 layers",
-                flush=True,
-            )
-            if arguments.output:
-                arguments.output.write_text(json.dumps(result, indent=1) + "\n")
+        row = measure(ours, marks, "quantize", model, out, *options)
+        report = json.loads((out / REPORT).read_text())
+        size, symmetric = (report["settings"][key] for key in ("group_size", "symmetric"))
+        result |= {"group_size": size, "symmetric": symmetric}
+        worst = max(module["error"] for module in report["modules"])
+        record("ours", row | {"largest_error": worst} | report["totals"])
+        alike = [f"--group-size={size}"] + ["--zero-points"] * (not symmetric)
+        record("llm-compressor", measure(peer, marks, model, windows, *alike))
+    print(f"{result['llm-compressor']['seconds_per_layer'] / row['seconds_per_layer']:.2f}x as fast")
 
 
 if __name__ == "__main__":

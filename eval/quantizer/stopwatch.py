@@ -1,12 +1,14 @@
 """Runs a quantizer's `main`, and notes the time and the peak GPU memory as it reaches each decoder layer.
 
-    PYTHON eval/quantizer/stopwatch.py MARKS.json MODULE [ARGUMENT ...]
+    echo '["ARGUMENT", ...]' | PYTHON eval/quantizer/stopwatch.py MARKS.json MODULE [MODULE_TO_PRELOAD ...]
 
+It prints one line when it has imported the modules, and then waits for the arguments of the first one.
 Both tools are timed by this one hook, on the first call of each layer's attention. The last mark is the end.
 """
 
 import importlib
 import json
+import os
 import sys
 import time
 from pathlib import Path
@@ -15,7 +17,11 @@ import torch
 
 
 def main() -> None:
-    output, tool = Path(sys.argv[1]), importlib.import_module(sys.argv[2])
+    with os.fdopen(os.dup(sys.stdout.fileno()), "w") as caller:
+        os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
+        output, (tool, *_) = Path(sys.argv[1]), map(importlib.import_module, sys.argv[2:])
+        print("ready", file=caller)
+    arguments = json.loads(input())
     marks: list[dict[str, float]] = []
     start = time.perf_counter()
 
@@ -32,7 +38,7 @@ def main() -> None:
             mark()
 
     torch.nn.modules.module.register_module_forward_pre_hook(before_forward)
-    tool.main(sys.argv[3:])
+    tool.main(arguments)
     mark()
     output.write_text(json.dumps(marks))
 
