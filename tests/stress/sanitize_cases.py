@@ -7,11 +7,11 @@ the plugin's kernels is instrumented, and each tensor is an allocation of its ex
 import hashlib
 import json
 import sys
+import time
 import traceback
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +20,7 @@ from torch import Tensor
 
 from tests.support import kernels as k
 from vllm_w4a8.kernels import backends, ops, reference
+from vllm_w4a8.kernels.backends import GpuBackend
 from vllm_w4a8.kernels.gemm import dense
 from vllm_w4a8.kernels.moe import (
     Activation,
@@ -39,8 +40,16 @@ from vllm_w4a8.kernels.tuning.plans import Plan
 from vllm_w4a8.kernels.tuning.tiles import Tile
 from vllm_w4a8.kernels.weights import InputMap
 
+from .sanitize import ALL_BUILT
+
 Call = Callable[[], Any]  # returns tensors
+Cases = Iterator[tuple[str, Callable[[], Call]]]
 OVERRUN = "planted overrun"
+_ROUTERS = {  # the experts, the logits' type, the scoring, and the bias's type
+    "biased sigmoid groups": (40, torch.float32, Scoring("sigmoid", 4, 2, 2.5), torch.float32),
+    "softmax groups": (160, torch.bfloat16, Scoring("softmax", 8, 3, 16.0), None),
+    "biased sqrtsoftplus": (72, torch.float32, Scoring("sqrtsoftplus", scale=1.5), torch.bfloat16),
+}
 
 
 def _random(*shape: int, dtype: torch.dtype = k.MODEL) -> Tensor:
@@ -90,7 +99,8 @@ def _moe(
     hoisted: bool = False,
     activation: Activation = k.SILU,
     biased: bool = False,
-    scored: bool = False,
+    scoring: Scoring | None = None,
+    choice_bias: torch.dtype | None = None,
 ) -> Call:
     """`route` is the type of the ids, some of which name no expert, or of the logits."""
     (count, hidden, width), tokens, backend = shape, tokens or 2 * tile.m + 3, k.backend_of(tile)
@@ -106,8 +116,8 @@ def _moe(
     if route.is_floating_point:
         padding = torch.arange(tokens, device=k.DEVICE) % 5 == 4 if tokens % 2 else None
         routing = RouterLogits(_random(tokens, known, dtype=route), top_k, bool(tokens % 2), padding)
-        if scored:
-            routing = replace(routing, scoring=Scoring("sigmoid", 4, 2, 2.5), bias=_positive(known))
+        if scoring:
+            routing = replace(routing, scoring=scoring, bias=choice_bias and _positive(known).to(choice_bias))
     else:
         ids = reference.top_k(RouterLogits(_random(tokens, known), top_k, True)).ids.to(route).contiguous()
         ids[::5, -1], ids[3::7, 0] = -1, known
@@ -158,7 +168,7 @@ def _epilogue(tile: Tile, dtype: torch.dtype, activation: Activation, full: bool
 def _dense(
     tile: Tile,
     dtype: torch.dtype = k.INT8,
-    group: int = 128,
+    group: int | str = 128,
     shape: tuple[int, int] = (80, 5136),  # more steps than any pipeline has stages
     tokens: int | None = None,
     uneven: bool = False,
@@ -181,6 +191,10 @@ def _router(dtype: torch.dtype, width: int, static: bool) -> Call:
     residual, scale = (None, _positive(1, size=0.03)) if static else (_random(5, width), None)
     norm = _random(5, width), residual, _random(width), 1e-6, static, dtype
     return partial(ops.rms_norm_route, *norm, _random(13, width), scale)
+
+
+def _norm_in_blocks() -> Call:
+    return partial(ops.rms_norm_quant_blocks, _random(5, 384), _random(5, 384), _random(384), 1e-6, False)
 
 
 def _gather(dtype: torch.dtype) -> Call:
@@ -210,88 +224,92 @@ def _overrun() -> Call:
     return partial(norm_quant.quantize_rows, _random(5, 40), q=q, scales=_positive(5))
 
 
-def _cases() -> Iterator[tuple[str, Callable[[], Call]]]:
-    cuda = [each.tiles for each in (backends.AMPERE, backends.HOPPER) if each.runs_on(capability(k.DEVICE))]
-    small = [tiles[0] for tiles in (k.TRITON_TILES, *cuda)]
-    for index, tile in enumerate(chain(*cuda, k.TRITON_TILES)):
-        group = (32, 64, 128)[index % 3]
-        yield f"{tile} int8 experts", partial(_moe, tile)
-        yield f"{tile} int8 static experts", partial(_moe, tile, static=True)
-        yield f"{tile} int8 bias", partial(_dense, tile)
-        yield f"{tile} fp8/{group} experts", partial(_moe, tile, k.FP8, group, static=bool(index % 2))
-        yield f"{tile} fp8/{group} bias", partial(_dense, tile, k.FP8, group)
-        fp4, dtype = (("mxfp4", "nvfp4")[index % 2], (k.INT8, k.FP8)[index // 2 % 2])
-        activation = k.RELU2 if index % 3 else k.OAI
-        yield (
-            f"{tile} {fp4} biased experts",
-            partial(_moe, tile, dtype, fp4, activation=activation, biased=True),
-        )
-    for tile in small:
-        name, thin = k.backend_of(tile), partial(_moe, tile, shape=(40, 48, 16))
-        yield f"{name} int8/32 float16", partial(_dense, tile, group=32, model=torch.float16)
-        yield f"{name} 64-bit ids, mapped", partial(thin, route=torch.int64, mapped=True)
-        yield f"{name} sort in several blocks", partial(thin, tokens=701, top_k=6)
-        yield f"{name} 896 experts", partial(_moe, tile, shape=(896, 16, 16), tokens=5, top_k=22)
-        oai, relu2 = Activation(alpha=1.7, beta=1.0, limit=7.0), Activation("relu2", gated=False)
-        yield f"{name} full epilogue", partial(_epilogue, tile, k.INT8, oai, True)
-        yield f"{name} static epilogue", partial(_epilogue, tile, k.FP8, relu2, False)
-        if tile in k.AMPERE_TILES:  # Hopper has the same routing kernels
-            for dtype in torch.bfloat16, torch.float16, torch.float32:
-                for tokens in 1, 32, 33, 200:
-                    case = partial(thin, tokens=tokens, top_k=6, route=dtype, mapped=tokens % 2 == 0)
-                    yield f"top-k of {tokens} {dtype} rows", case
-            yield "top-k of 32", partial(thin, tokens=9, top_k=32, route=torch.float32)
-            scored = partial(_moe, tile, shape=(40, 48, 16), top_k=6, route=torch.float32, scored=True)
-            for tokens in 1, 33:
-                yield f"biased groups of {tokens} rows", partial(scored, tokens=tokens)
-            yield "decode from biased groups", partial(scored, tokens=2, tiled=False)
-    for dtype in k.INT8, k.FP8:
-        yield f"exact scales {dtype}", partial(_dense, small[0], dtype, 32, (33, 171), uneven=True)
+def _tiled_cases(backend: GpuBackend, dtypes: list[torch.dtype]) -> Cases:
+    """The tallest tiles come first, since they take longest to compile."""
+    for index, tile in reversed(list(enumerate(backend.tiles))):
+        group, other = (32, 64, 128)[index % 3], dtypes[-1]
+        yield f"{tile} experts", partial(_moe, tile, group=64)
+        yield f"{tile} bias", partial(_dense, tile)
+        yield f"{tile} other experts", partial(_moe, tile, other, group, static=bool(index % 2))
+        yield f"{tile} other bias", partial(_dense, tile, other, group if other == k.FP8 else 32)
+        fp4, dtype = ("mxfp4", "nvfp4")[index % 2], dtypes[index // 2 % len(dtypes)]
+        biased = partial(_moe, tile, dtype, fp4, activation=k.RELU2 if index % 3 else k.OAI, biased=True)
+        yield f"{tile} {fp4} biased experts", biased
+        yield f"{tile} static experts", partial(_moe, tile, group=64, static=True)
+    tile = backend.tiles[0]
+    thin = partial(_moe, tile, shape=(40, 48, 16))
+    yield "int8/32 float16", partial(_dense, tile, group=32, model=torch.float16)
+    yield "64-bit ids, mapped", partial(thin, route=torch.int64, mapped=True)
+    yield "sort in several blocks", partial(thin, tokens=701, top_k=6)
+    yield "896 experts", partial(_moe, tile, shape=(896, 16, 16), tokens=5, top_k=22)
+    yield "full epilogue", partial(_epilogue, tile, k.INT8, Activation(alpha=1.7, beta=1.0, limit=7.0), True)
+    yield "static epilogue", partial(_epilogue, tile, dtypes[-1], k.RELU2, False)
+
+
+def _large_cases(backend: GpuBackend) -> Cases:
+    small, widest = backend.tiles[0], backend.tiles[-1]
+    yield "many tiles a block", partial(_dense, small, shape=(2064, 144), tokens=403)
+    yield "groups of tiles", partial(_dense, small, shape=(4112, 4112), tokens=19)
+    if backend is backends.HOPPER:
+        yield "down GEMM in passes", partial(_moe, widest, shape=(4, 528, 16), tokens=4101, top_k=4)
+    if backend is not backends.TRITON:
+        yield "terms dropped from L2", partial(_moe, widest, shape=(4, 1088, 16), tokens=503, top_k=4)
+
+
+def _cuda_cases(dtypes: list[torch.dtype]) -> Cases:
+    """Routing, the decode kernels and the GEMV, which every CUDA back end shares."""
+    tile = k.AMPERE_TILES[0]
+    thin = partial(_moe, tile, shape=(40, 48, 16), top_k=6)
+    for dtype in torch.bfloat16, torch.float16, torch.float32:
+        for tokens in 1, 32, 33, 200:
+            case = partial(thin, tokens=tokens, route=dtype, mapped=tokens % 2 == 0)
+            yield f"top-k of {tokens} {dtype} rows", case
+    yield "top-k of 32", partial(thin, tokens=9, top_k=32, route=torch.float32)
+    for name, (experts, dtype, scoring, bias) in _ROUTERS.items():
+        scored = partial(thin, shape=(experts, 48, 16), route=dtype, scoring=scoring, choice_bias=bias)
+        for tokens in 1, 33:
+            yield f"{name} of {tokens} rows", partial(scored, tokens=tokens)
+        yield f"decode from {name}", partial(scored, tokens=2, tiled=False)
+    few = partial(_moe, tile, shape=(16, 1040, 400), tiled=False)
+    for dtype, group in (k.INT8, 128), (dtypes[-1], 32), (k.INT8, 64):
+        for tokens in 1, 2, 11:
+            name, some = f"decode {dtype}/{group}, {tokens} tokens", partial(few, dtype, group, tokens=tokens)
+            yield f"{name} from logits", partial(some, top_k=6, route=k.MODEL, hoisted=tokens > 1)
+            static = partial(some, route=torch.int64, mapped=True, hoisted=tokens == 2, static=True)
+            yield f"{name}, static", static
+    for fp4, activation in ("mxfp4", k.OAI), ("nvfp4", k.RELU2):
+        yield f"decode {fp4}, biased", partial(few, group=fp4, activation=activation, biased=True, tokens=6)
+    for tokens, hoisted in (1, False), (2, True), (3, True), (7, False):
+        yield f"GEMV of {tokens} tokens", partial(_gemv, tokens, hoisted)
+
+
+def _triton_cases(dtypes: list[torch.dtype]) -> Cases:
+    """What only Triton has."""
+    tile = k.TRITON_TILES[0]
+    for dtype in dtypes:
+        yield f"exact scales {dtype}", partial(_dense, tile, dtype, 32, (33, 171), uneven=True)
         yield f"gathered rows {dtype}", partial(_gather, dtype)
         yield f"norm {dtype}", partial(_norm, dtype, 2897, False)
         yield f"static norm {dtype}", partial(_norm, dtype, 40, True)
         yield f"norm and router {dtype}", partial(_router, dtype, 2897, False)
         yield f"static norm and router {dtype}", partial(_router, dtype, 40, True)
-    yield (
-        "norm in blocks",
-        lambda: partial(
-            ops.rms_norm_quant_blocks, _random(5, 384), _random(5, 384), _random(384), 1e-6, False
-        ),
-    )
-    yield "odd experts", partial(_moe, small[0], shape=(5, 72, 29), top_k=3)
+    for fp4 in k.FP4_TYPES:
+        yield f"exact scales {fp4}", partial(_dense, tile, k.INT8, fp4, (33, 171), uneven=True)
+    if k.FP8 in dtypes:
+        yield "norm in blocks", _norm_in_blocks
+    yield "odd experts", partial(_moe, tile, shape=(5, 72, 29), top_k=3)
     yield "gptq int4", partial(_columns, 0, 32, INT4)
     yield "gptq fp4, last block", partial(_columns, 32, 13, FP4)
-    for dtype, group in ((k.INT8, 128), (k.FP8, 32), (k.INT8, 64)) if cuda else ():
-        few = partial(_moe, small[-1], dtype, group, shape=(16, 1040, 400), tiled=False)
-        for tokens in 1, 2, 11:
-            name = f"decode {dtype}/{group}, {tokens} tokens"
-            yield (
-                f"{name} from logits",
-                partial(few, tokens=tokens, top_k=6, route=k.MODEL, hoisted=tokens > 1),
-            )
-            chosen = partial(few, tokens=tokens, route=torch.int64, mapped=True, hoisted=tokens == 2)
-            yield f"{name}, static", partial(chosen, static=True)
-    for fp4, activation in (("mxfp4", k.OAI), ("nvfp4", k.RELU2)) if cuda else ():
-        biased = partial(
-            _moe, small[-1], group=fp4, shape=(16, 1040, 400), activation=activation, biased=True
-        )
-        yield f"decode {fp4}, biased", partial(biased, tokens=6, tiled=False)
-    for tokens, hoisted in ((1, False), (3, True), (7, False)) if cuda else ():
-        yield f"GEMV of {tokens} tokens", partial(_gemv, tokens, hoisted)
-    if k.ON_GPU:  # the slowest under a sanitizer
-        widest = [k.TRITON_TILES, *cuda][-1][-1]
-        yield "terms dropped from L2", partial(_moe, widest, shape=(4, 1088, 16), tokens=503, top_k=4)
-        for tile in small:
-            yield (
-                f"{k.backend_of(tile)} many tiles a block",
-                partial(_dense, tile, shape=(2064, 144), tokens=403),
-            )
-            yield (
-                f"{k.backend_of(tile)} groups of tiles",
-                partial(_dense, tile, shape=(4112, 4112), tokens=19),
-            )
-        yield "down GEMM in passes", partial(_moe, widest, shape=(4, 528, 16), tokens=4101, top_k=4)
-    yield OVERRUN, _overrun
+
+
+def _cases(names: list[str]) -> Cases:
+    dtypes = [k.INT8] if 0 < capability(k.DEVICE) < 89 else [k.INT8, k.FP8]
+    chosen = [backends.ON_GPU[name] for name in names]
+    others = {"triton": _triton_cases, "ampere": _cuda_cases}
+    parts = [(each.name, _large_cases(each)) for each in chosen if k.ON_GPU]  # the slowest under a tool
+    parts += [(each.name, _tiled_cases(each, dtypes)) for each in chosen]
+    parts += [(name, cases(dtypes)) for name, cases in others.items() if name in names]
+    return ((f"{backend}: {name}", make) for backend, cases in parts for name, make in cases)
 
 
 def _digest(call: Call) -> str:
@@ -313,17 +331,31 @@ def _build(make: Callable[[], Call], path: Path, name: str) -> dict[str, Any]:
     return {"digest": digest, "kernels": sorted({e.name for e in profile.events() if e.name.isidentifier()})}
 
 
-def main(step: str, folder: Path, part: int, parts: int) -> None:
-    """The step is "build", "overrun" or a tool. A line of JSON is printed before each case, and one after."""
-    scratch.cut, cases = _apart, list(enumerate(_cases()))
+def _claims(mark: Path) -> bool:
+    """True for only one of the processes that ask."""
+    try:
+        mark.touch(exist_ok=False)
+    except FileExistsError:
+        return False
+    return True
+
+
+def main(step: str, folder: Path, names: list[str]) -> None:
+    """The step is "build", "overrun" or a tool. Its processes each take the next case that none has taken.
+
+    A line of JSON is printed before each case, and one after.
+    """
+    scratch.cut, cases = _apart, list(enumerate([(OVERRUN, _overrun), *_cases(names)]))
     if step != "build":
-        cases = cases[-1:] if step == "overrun" else cases[:-1]
-    # A tile's cases share their compiled code, so one process takes them all.
-    tiles = list(dict.fromkeys(name.partition(")")[0] for _, (name, _) in cases))
-    cases = [case for case in cases if tiles.index(case[1][0].partition(")")[0]) % parts == part]
+        cases = cases[:1] if step == "overrun" else cases[1:]
     for number, (name, make) in cases:
+        if not _claims(folder / f"{number}.{step}"):
+            continue
+        path, built = folder / f"{number}.pt", folder / f"{number}.built"
+        while step != "build" and not built.exists() and not (folder / ALL_BUILT).exists():
+            time.sleep(0.05)
         print(json.dumps({"starting": name}), flush=True)
-        path = folder / f"{number}.pt"
+        start = time.monotonic()
         try:
             if step == "build":
                 result = _build(make, path, name)
@@ -332,8 +364,11 @@ def main(step: str, folder: Path, part: int, parts: int) -> None:
         except Exception as error:
             traceback.print_exc()
             result = {"error": repr(error)[:300]}
-        print(json.dumps({"case": name} | result), flush=True)
+        built.touch()
+        print(json.dumps({"case": name, "seconds": round(time.monotonic() - start, 1)} | result), flush=True)
+        if "error" in result and k.ON_GPU:
+            torch.cuda.synchronize()  # if the context is lost, this leaves the rest to other processes
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], Path(sys.argv[2]), int(sys.argv[3]), int(sys.argv[4]))
+    main(sys.argv[1], Path(sys.argv[2]), sys.argv[3:])

@@ -32,7 +32,7 @@ from .soak_clients import Clients, checked_logprobs
 _TINY = QWEN3_30B_A3B | dict(hidden_size=256, moe_intermediate_size=128, num_experts=16)
 _TINY |= dict(num_attention_heads=2, num_key_value_heads=1)
 _SAMPLES = 36
-_FLAT_MIB = 32  # the most that a peak may rise after the first third of the run
+_FLAT_MIB = 32  # the most that a peak may rise once memory has settled
 _COMPILERS = {"triton", "nvrtc", "inductor"}
 
 
@@ -75,9 +75,10 @@ def memory(server: Server) -> dict[str, int]:
     return {name: size // 2**20 for name, size in sizes.items()}
 
 
-def growth(series: list[int]) -> int:
-    third = max(len(series) // 3, 1)
-    return max(series[third:]) - max(series[:third])
+def growth(series: list[int], settling: float) -> int:
+    """Of the peak, after this share of the run."""
+    first = max(int(len(series) * settling), 1)
+    return max(series[first:]) - max(series[:first])
 
 
 def metrics(server: Server) -> dict[str, float]:
@@ -128,6 +129,7 @@ def soak(server: Server, cache: Path, arguments: argparse.Namespace) -> dict[str
     series = {name: [sample[name] for sample in samples] for name in samples[0]}
     compiled, new_files = ask(server, "compilations"), set(cache.rglob("*")) - files
     preemptions, counts = idle.pop("num_preemptions_total"), clients.counts
+    grown = {name: growth(values, arguments.settling) for name, values in series.items()}
     checks = {
         "it ran its time": seconds >= arguments.seconds,
         "no failure": not counts["failed"] and counts["completed"] > 0,
@@ -137,7 +139,7 @@ def soak(server: Server, cache: Path, arguments: argparse.Namespace) -> dict[str
         # vllm.v1 holds vLLM's sampling and bookkeeping, some of which it compiles on first use.
         "the plugin and the model compile nothing": all(" vllm.v1." in event for event in first + compiled),
         "nothing at all compiles under load": not compiled and not new_files,
-        "flat memory": all(growth(values) <= _FLAT_MIB for values in series.values()),
+        "flat memory": max(grown.values()) <= _FLAT_MIB,
     }
     fields = {
         "card": ask(server, "gpu")["card"],
@@ -150,7 +152,7 @@ def soak(server: Server, cache: Path, arguments: argparse.Namespace) -> dict[str
         "compiled_by_first_request": Counter(first),
         "compiled_under_load": Counter(compiled),
         "new_cache_files": sorted({path.name for path in new_files if path.is_file()}),
-        "growth_mib": {name: growth(values) for name, values in series.items()},
+        "growth_mib": grown,
         **{f"{name}_mib": values for name, values in series.items()},
     }
     write_record(
@@ -174,11 +176,16 @@ def soak(server: Server, cache: Path, arguments: argparse.Namespace) -> dict[str
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--seconds", type=float, default=180)
+    parser.add_argument(
+        "--settling", type=float, default=1 / 3, help="the share of the time in which memory may still grow"
+    )
     parser.add_argument("--clients", type=int, default=256)
     parser.add_argument("--options", type=json.loads, default={}, help="the plugin's, as JSON")
     parser.add_argument("--tiny", action="store_true", help="a small model and short requests, for CPU mode")
     parser.add_argument("--output", type=Path, default=Path("eval/results/soak.json"))
     arguments = parser.parse_args()
+    if not 0 < arguments.settling < 1:
+        parser.error("--settling must be between 0 and 1")
     arguments.output.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as folder:
         work, log = Path(folder), arguments.output.with_suffix(".log")
