@@ -72,9 +72,9 @@ def rms_norm(
     return normed.to(x.dtype), None if residual is None else total.to(x.dtype)
 
 
-def router_logits(normed: Tensor, router: Tensor) -> Tensor:
-    """The normed values [..., H] times the router [E, H] transposed, summed in float32."""
-    return (normed.float() @ router.float().T).to(normed.dtype)
+def router_logits(normed: Tensor, router: Tensor, bias: Tensor | None = None) -> Tensor:
+    """The normed values [..., H] times the router [E, H] transposed, plus the bias [E], in float32."""
+    return torch.nn.functional.linear(normed.float(), router.float(), None if bias is None else bias.float())
 
 
 @functools.cache

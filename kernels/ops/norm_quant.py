@@ -210,7 +210,7 @@ def _route_rows(
     else:
         apart = _quantize_rows(*norm, dtype, static_scale, True, reference, pre_quant_scale)
         gemm = references.router_logits if reference else torch.nn.functional.linear
-        outputs = *apart, gemm(apart[2], router)
+        outputs = *apart, gemm(apart[2], router).to(x.dtype)
 
     def work() -> None:
         _check_rows(x, residual, weight, static_scale, pre_quant_scale)
