@@ -11,7 +11,6 @@ from vllm.utils.torch_utils import LayerNameType, direct_register_custom_op
 from ..compat.internals import find_moe_runner, moe_op, replace_moe_op, run_moe
 from ..layers.moe import W4A8MoEMethod
 from ..layers.quant_activation import NormedActivation, attach
-from .router import hoist_router
 
 
 def can_bypass(runner: MoERunner) -> bool:
@@ -36,7 +35,6 @@ class Bypass:
             self.stock_op = moe_op(consumer)
             cast(Any, consumer.routed_experts.quant_method).expects_hand_over = True
             replace_moe_op(consumer, MethodType(_enter, consumer))
-            hoist_router(consumer)
         else:
             consumer.forward = MethodType(_enter_linear, consumer)
 

@@ -18,6 +18,7 @@ from ..layers.quant_activation import NormedActivation, expose_stock_key
 from ..options import Options
 from .bypass import Bypass, can_bypass
 from .norm_quant import hoistable_key, rms_norm_input_quant
+from .router import hoist_router
 
 # A decoder layer with one of these set gathers tokens from other ranks between its first norm and attention.
 _SEQUENCE_PARALLEL = ("use_sequence_parallel_moe", "use_attn_reduce_scatter_for_moe")
@@ -90,6 +91,8 @@ def _hoist(layer: nn.Module, name: str, places: Sequence[Readers]) -> Unhoisted 
         return Unhoisted.FLOATS
     alike = [other for other in others if _quantize_alike(norm, first, other)]
     norm.w4a8_edge = _Edge([first, *alike], readers.alone)
+    if isinstance(first, MoERunner):
+        hoist_router(first)
     norm.forward = MethodType(_hoisted_forward, norm)
     if hasattr(norm, "forward_fused"):
         norm.forward_fused = MethodType(_hoisted_forward_fused, norm)
