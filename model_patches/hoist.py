@@ -92,7 +92,7 @@ def _hoist(layer: nn.Module, name: str, places: Sequence[Readers]) -> Unhoisted 
     alike = [other for other in others if _quantize_alike(norm, first, other)]
     norm.w4a8_edge = _Edge([first, *alike], readers.alone)
     if isinstance(first, MoERunner):
-        hoist_router(first)
+        hoist_router(first, children.get(readers.router) if readers.router else None)
     norm.forward = MethodType(_hoisted_forward, norm)
     if hasattr(norm, "forward_fused"):
         norm.forward_fused = MethodType(_hoisted_forward_fused, norm)

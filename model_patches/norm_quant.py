@@ -15,14 +15,16 @@ from ..kernels.quant_types import BLOCK_FP8_INPUT
 from ..layers.base import W4A8Method
 from ..layers.producers import is_zero_centered
 from ..layers.quant_activation import QUANT_KEYS, NormedActivation
-from .router import hoisted_router
+from .router import hoisted_router, product_dtype
 
 __all__ = ["rms_norm_input_quant"]
 
 
-def _eight_bits(router: Tensor | None, keep_normed: bool, **norm: Any) -> tuple[Any, ...]:
+def _eight_bits(router: Any, keep_normed: bool, **norm: Any) -> tuple[Any, ...]:
     if router is not None:
-        return ops.rms_norm_route(router=router, **norm)
+        return ops.rms_norm_route(
+            router=router.weight, router_bias=router.bias, logits_dtype=product_dtype(router), **norm
+        )
     return *ops.rms_norm_quant(keep_normed=keep_normed, **norm), None
 
 

@@ -14,10 +14,14 @@ class Readers:
 
     paths: tuple[str, ...]
     alone: bool = True  # nothing else reads the norm's output but its shape, or a router
+    # A router that the model's code calls on the experts' input, and whose logits only the experts read.
+    router: str | None = None
 
 
 _QKV, _GATE_UP = (Readers(("self_attn.qkv_proj",)),), (Readers(("mlp.gate_up_proj",)),)
-_MOE, _SPARSE_MOE = (Readers(("mlp.experts",)), *_GATE_UP), (Readers(("block_sparse_moe.experts",)),)
+_MOE = (Readers(("mlp.experts",)), *_GATE_UP)
+_SPARSE_MOE = (Readers(("block_sparse_moe.experts",), router="block_sparse_moe.gate"),)
+_GLM_MOE = (Readers(("mlp.experts",), router="mlp.gate"), *_GATE_UP)
 _HYBRID = (*_QKV, Readers(("linear_attn.in_proj_qkvz",), alone=False))
 _LATENT = (
     *_QKV,
@@ -88,6 +92,11 @@ _GEMMA4 = Hoist(
         "pre_feedforward_layernorm_2": (Readers(("experts",)),),
     },
 )
+_GPT_OSS = _decoder(
+    f"{_NATIVE}.gpt_oss.TransformerBlock",
+    attention=(Readers(("attn.qkv_proj",)),),
+    mlp=(Readers(("mlp.experts",), router="mlp.router"),),
+)
 _NEMOTRON = Hoist(
     tuple(
         f"{module}.NemotronH{mixer}DecoderLayer"
@@ -95,9 +104,11 @@ _NEMOTRON = Hoist(
         for mixer in ("MoE", "MLP", "Attention", "Mamba")
     ),
     {
-        "norm": tuple(
-            Readers((f"mixer.{name}",), alone=name != "in_proj")
-            for name in ("experts", "up_proj", "qkv_proj", "in_proj")
+        "norm": (
+            Readers(("mixer.experts",), router="mixer.gate"),
+            Readers(("mixer.up_proj",)),
+            Readers(("mixer.qkv_proj",)),
+            Readers(("mixer.in_proj",), alone=False),
         )
     },
 )
@@ -119,13 +130,11 @@ ARCHITECTURES = {
     "deepseek_v32": Architecture(_DEEPSEEK_V32),
     "falcon": Architecture(reordered=("query_key_value",)),
     "gemma4_text": Architecture(_GEMMA4),
-    "glm4_moe": Architecture(_decoder(f"{_NATIVE}.glm4_moe.Glm4MoeDecoderLayer")),
+    "glm4_moe": Architecture(_decoder(f"{_NATIVE}.glm4_moe.Glm4MoeDecoderLayer", mlp=_GLM_MOE)),
     "glm4_moe_lite": Architecture(
-        _decoder(f"{_NATIVE}.glm4_moe_lite.Glm4MoeLiteDecoderLayer", attention=_LATENT)
+        _decoder(f"{_NATIVE}.glm4_moe_lite.Glm4MoeLiteDecoderLayer", attention=_LATENT, mlp=_GLM_MOE)
     ),
-    "gpt_oss": Architecture(
-        _decoder(f"{_NATIVE}.gpt_oss.TransformerBlock", attention=(Readers(("attn.qkv_proj",)),))
-    ),
+    "gpt_oss": Architecture(_GPT_OSS),
     "granitemoe": Architecture(
         _decoder(f"{_NATIVE}.granitemoe.GraniteMoeDecoderLayer", mlp=_SPARSE_MOE), Naming(_GRANITE_NAMES)
     ),

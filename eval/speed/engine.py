@@ -168,7 +168,8 @@ class Benchmark:
         seen: dict[nn.Module, list[Tensor]] = {}
 
         def note(router: nn.Module, inputs: Any, output: Any) -> None:
-            seen.setdefault(router, []).append(route(output[0], size)[1])
+            if output[0].numel():  # a hoisted router gives the model's own code nothing
+                seen.setdefault(router, []).append(route(output[0], size)[1])
 
         def watch(model: nn.Module) -> list[Any]:
             return [

@@ -8,7 +8,7 @@ from .dense import linear
 from .experts import fuses_top_k, moe, moe_scratch_bytes
 from .gemv import byte_gemv, gemv_tokens
 from .norm_blocks import rms_norm_quant_blocks
-from .norm_quant import quantize, rms_norm_quant, rms_norm_route
+from .norm_quant import max_routed_tokens, quantize, rms_norm_quant, rms_norm_route
 from .preparation import folds, prepare, weight_format
 
 __all__ = [
@@ -17,6 +17,7 @@ __all__ = [
     "fuses_top_k",
     "gemv_tokens",
     "linear",
+    "max_routed_tokens",
     "moe",
     "moe_scratch_bytes",
     "prepare",

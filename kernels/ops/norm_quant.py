@@ -69,15 +69,27 @@ def rms_norm_route(
     router: Tensor,
     static_scale: Tensor | None = None,
     *,
+    router_bias: Tensor | None = None,
+    logits_dtype: torch.dtype | None = None,
     reference: bool = False,
     pre_quant_scale: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor | None, Tensor]:
-    """What `rms_norm_quant` returns, and the logits of a router [E, H] that has the type of x."""
+    """What `rms_norm_quant` returns, and the logits of a router [E, H] in the type of x or in float32.
+
+    The logits have the router's type by default. Beyond `max_routed_tokens` they are undefined, and the
+    caller multiplies the normed values with its own GEMM.
+    """
+    norm = x, residual, weight, eps, zero_centered, dtype, static_scale
     q, scale, normed, total, logits = torch.ops.w4a8.route_rows(
-        x, residual, weight, eps, zero_centered, dtype, static_scale, router, reference, pre_quant_scale
+        *norm, router, router_bias, logits_dtype or router.dtype, reference, pre_quant_scale
     )
     scale = scale if static_scale is None else static_scale
     return q, scale, normed, None if residual is None else total, logits
+
+
+def max_routed_tokens(router: Tensor) -> int:
+    """The largest batch whose logits `rms_norm_route` computes."""
+    return norm_router.max_tokens(router)
 
 
 def _check_rows(
@@ -167,6 +179,12 @@ def _quantize_rows(
 register("quantize_rows", _quantize_rows, _quantize_rows_outputs)
 
 
+def _check_router(x: Tensor, router: Tensor, bias: Tensor | None) -> None:
+    dtype = torch.float32 if router.dtype == torch.float32 else x.dtype
+    check_vectors(router, dtype, (len(router),), x.shape[-1], "router")
+    check_vectors(None if bias is None else bias[None], dtype, (1,), len(router), "router's bias")
+
+
 def _route_rows_outputs(
     x: Tensor,
     residual: Tensor | None,
@@ -176,11 +194,13 @@ def _route_rows_outputs(
     dtype: torch.dtype,
     static_scale: Tensor | None,
     router: Tensor,
+    bias: Tensor | None,
+    logits_dtype: torch.dtype,
     reference: bool,
     pre_quant_scale: Tensor | None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
     norm = x, residual, weight, eps, zero_centered, dtype, static_scale, True, reference, pre_quant_scale
-    return *_quantize_rows_outputs(*norm), x.new_empty((*x.shape[:-1], router.shape[0]))
+    return *_quantize_rows_outputs(*norm), x.new_empty((*x.shape[:-1], router.shape[0]), dtype=logits_dtype)
 
 
 def _route_rows(
@@ -192,28 +212,33 @@ def _route_rows(
     dtype: torch.dtype,
     static_scale: Tensor | None,
     router: Tensor,
+    bias: Tensor | None,
+    logits_dtype: torch.dtype,
     reference: bool,
     pre_quant_scale: Tensor | None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
-    """A few tokens take one launch. More take the norm's kernel and PyTorch's GEMM."""
-    check_vectors(router, x.dtype, (router.shape[0],), x.shape[-1], "router")
-    norm, given = (
-        (x, residual, weight, eps, zero_centered),
-        (x, residual, weight, static_scale, pre_quant_scale, router),
-    )
-    launches = not reference and x.numel() > 0
-    few = launches and x.numel() <= norm_router.max_tokens(router) * x.shape[-1]
-    kind = x.device, x.dtype, router.shape, zero_centered, dtype, *(tensor is None for tensor in given)
-    first = launches and kind not in _loaded  # it takes both ways, so that neither compiles later
+    """A few tokens take one launch. More take the norm's own kernel, and get no logits."""
+    norm = x, residual, weight, eps, zero_centered, dtype, static_scale
+    given = x, residual, weight, static_scale, pre_quant_scale, router, bias
+    few = x.numel() <= max_routed_tokens(router) * x.shape[-1]
+    if reference or not x.numel():
+        _check_router(x, router, bias)
+        apart = _quantize_rows(*norm, True, reference, pre_quant_scale)
+        if few:
+            return *apart, references.router_logits(apart[2], router, bias).to(logits_dtype)
+        return *apart, x.new_full((*x.shape[:-1], len(router)), torch.nan, dtype=logits_dtype)
+    types = x.dtype, dtype, router.dtype, logits_dtype
+    kind = x.device, router.shape, zero_centered, *types, *(tensor is None for tensor in given)
+    first = kind not in _loaded  # it takes both ways, so that neither compiles later
     if few and not first:
-        outputs = _route_rows_outputs(*norm, dtype, static_scale, router, reference, pre_quant_scale)
+        outputs = _route_rows_outputs(*norm, router, bias, logits_dtype, reference, pre_quant_scale)
     else:
-        apart = _quantize_rows(*norm, dtype, static_scale, True, reference, pre_quant_scale)
-        gemm = references.router_logits if reference else torch.nn.functional.linear
-        outputs = *apart, gemm(apart[2], router).to(x.dtype)
+        apart = _quantize_rows(*norm, True, reference, pre_quant_scale)
+        outputs = *apart, x.new_empty((*x.shape[:-1], len(router)), dtype=logits_dtype)
 
     def work() -> None:
         _check_rows(x, residual, weight, static_scale, pre_quant_scale)
+        _check_router(x, router, bias)
         norm_router.norm_and_route(
             x,
             outputs,
@@ -224,11 +249,12 @@ def _route_rows(
             static_scale=static_scale,
             pre_quant_scale=pre_quant_scale,
             router=router,
+            bias=bias,
             load_only=not few,
         )
 
     if few or first:
-        launch_cache.run(work, ("route", eps, zero_centered, dtype), given, outputs)
+        launch_cache.run(work, ("route", eps, zero_centered, dtype, logits_dtype), given, outputs)
         _loaded.add(kind)
     return outputs
 

@@ -15,7 +15,7 @@ from .common import pdl_wait_and_launch_dependents
 from .norm_quant import _quantize_rows, as_rows, block_shape, is_fp8, normalized
 
 _EXPERTS = 4  # in one program
-_MAX_PRODUCTS = 2**23  # each token reads the whole router from L2, so beyond this a GEMM is faster
+_MAX_BYTES = 2**24  # each token reads the whole router from L2, so beyond this a GEMM is faster
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -26,6 +26,7 @@ def _norm_and_route(
     StaticScale: tl.tensor,
     PreQuantScale: tl.tensor,
     Router: tl.tensor,
+    Bias: tl.tensor,
     Q: tl.tensor,
     Scales: tl.tensor,
     Normed: tl.tensor,
@@ -76,6 +77,8 @@ def _norm_and_route(
         expert, inside = (tl.program_id(1) - 1) * EXPERTS + tl.arange(0, EXPERTS)[:, None], column < WIDTH
         router = tl.load(Router + expert * WIDTH + column, inside & (expert < experts), 0.0)
         weight = tl.load(Weight + column, inside, 0.0)
+        if Bias is not None:
+            bias = tl.load(Bias + expert, expert < experts, 0.0)
         pdl_wait_and_launch_dependents(ARCH)
         x = tl.load(X + token * x_stride + column, inside, 0.0).to(tl.float32)
         if Residual is not None:
@@ -83,6 +86,8 @@ def _norm_and_route(
         normed = normalized(x[None, :], weight[None, :], eps, X.dtype.element_ty, WIDTH, ZERO_CENTERED)
         x = normed.to(tl.float32)
         logits = tl.sum(router.to(tl.float32) * x, 1, keep_dims=True)
+        if Bias is not None:
+            logits += bias.to(tl.float32)
         tl.store(Logits + token * experts + expert, logits.to(Logits.dtype.element_ty), expert < experts)
 
 
@@ -90,7 +95,7 @@ def max_tokens(router: Tensor) -> int:
     """The largest batch for which this kernel is faster than a norm and a GEMM."""
     experts, width = router.shape
     padded = 1 << (width - 1).bit_length()
-    return min(_MAX_PRODUCTS // (experts * padded), 128)
+    return min(_MAX_BYTES // (experts * padded * router.itemsize), 128)
 
 
 def norm_and_route(
@@ -104,6 +109,7 @@ def norm_and_route(
     static_scale: Tensor | None,
     pre_quant_scale: Tensor | None,
     router: Tensor,
+    bias: Tensor | None,
     load_only: bool = False,
 ) -> None:
     """Fill the contiguous (q, scales, normed values, new residual, logits); see `reference.router_logits`."""
@@ -119,6 +125,7 @@ def norm_and_route(
         StaticScale=static_scale,
         PreQuantScale=pre_quant_scale,
         Router=router,
+        Bias=bias,
         Q=q.view(torch.int8),
         Scales=scales if static_scale is None else None,
         Normed=normed,

@@ -48,7 +48,7 @@ USED_IN = {
     f"{_MODELS}.qwen3_next": "use_attn_reduce_scatter_for_moe",
     "vllm.models.qwen3_5.nvidia.model": "Qwen3_5RMSNorm forward_fused reduce_inputs",
     f"{_LAYERS}.quantization.fp8": "fp8_linear weight_quant_key activation_quant_key",
-    f"{_LAYERS}.utils": "use_skinny_gemm",
+    f"{_MOE}.router.gate_linear": "allow_cublas_router_gemm",
     f"{_MOE}.modular_kernel": "_supports_current_device _supports_no_act_and_mul _supports_quant_scheme "
     "_supports_activation _supports_parallel_config",
     f"{_LOADER}.default_loader": "get_all_weights enable_weights_track secondary_weights "

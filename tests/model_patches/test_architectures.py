@@ -22,15 +22,8 @@ TOKENS = random_tokens(48)
 TRACED = dict(compilation_config={"mode": 3, "backend": "eager", "custom_ops": ["none"]})
 # In a pass of two layers: o_proj and a down_proj in each, and DeepSeek-V3's q_b_proj.
 SEPARATE = {"deepseek_v3": 6, "glm4_moe_lite": 6, "minimax_m2": 2}
-# Those that are hoisted. DeepSeek's first layer is dense, and GLM's own code calls its router.
-ROUTERS = {
-    "deepseek_v2": 1,
-    "deepseek_v3": 1,
-    "glm4_moe": 0,
-    "glm4_moe_lite": 0,
-    "minimax_m2": 0,
-    "mistral": 0,
-}
+# Those that are hoisted. DeepSeek's and GLM's first layer is dense.
+ROUTERS = {"deepseek_v2": 1, "deepseek_v3": 1, "glm4_moe": 1, "glm4_moe_lite": 1, "mistral": 0}
 
 _EXPERTS = dict(num_experts_per_tok=2, moe_intermediate_size=128)
 _SHARED = _EXPERTS | dict(num_experts=4, shared_expert_intermediate_size=128)

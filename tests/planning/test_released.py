@@ -277,7 +277,9 @@ def test_nemotron_without_mamba_runs_whole(tmp_path):
         write_model(tmp_path / "float", "nemotron_h", **fields), tmp_path
     )
     with cpu.only_building():  # CPU mode would refuse it for its class
-        assert_experts_run(served(model, twin, 0.03).layers, "NVFP4")
+        summary = served(model, twin, 0.03)
+    assert_experts_run(summary.layers, "NVFP4")
+    assert summary.routers_hoisted == 1
 
 
 def as_mistral_large_3(model):

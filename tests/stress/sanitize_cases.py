@@ -190,7 +190,8 @@ def _norm(dtype: torch.dtype, width: int, static: bool) -> Call:
 def _router(dtype: torch.dtype, width: int, static: bool) -> Call:
     residual, scale = (None, _positive(1, size=0.03)) if static else (_random(5, width), None)
     norm = _random(5, width), residual, _random(width), 1e-6, static, dtype
-    return partial(ops.rms_norm_route, *norm, _random(13, width), scale)
+    router, bias = (_random(13, width), _random(13)) if static else (_random(13, width).float(), None)
+    return partial(ops.rms_norm_route, *norm, router, scale, router_bias=bias)
 
 
 def _norm_in_blocks() -> Call:

@@ -77,6 +77,7 @@ def launch_all(dtype, tiles):
     q, scale, _, _ = ops.rms_norm_quant(x, x, x[0], 1e-6, False, dtype)
     ops.rms_norm_quant(x, None, x[0], 1e-6, True, dtype, static)
     ops.rms_norm_route(x, x, x[0], 1e-6, False, dtype, x)
+    ops.rms_norm_route(x, x, x[0], 1e-6, False, dtype, x.float(), router_bias=torch.zeros(4))
     routing = TopK(torch.zeros(4, 2, dtype=torch.int32), torch.zeros(4, 2))
     gate_up, down = weight(dtype, 384, 256, gated=True), weight(dtype, 256, 192, 32)
     call = MoECall(x=q, x_scale=scale, gate_up=gate_up, down=down, routing=routing, out=x)

@@ -32,7 +32,7 @@ class NormedActivation(QuantizedActivation):
     """A norm's output. It has no other part of a tensor's interface, so a stray reader fails loudly."""
 
     unquantized: Tensor | None  # kept only for a router
-    router_logits: Tensor | None = None  # if the norm has done the router's work too
+    router_logits: Tensor | None = None  # from a norm that routes, and valid up to `ops.max_routed_tokens`
 
     @property
     def shape(self) -> torch.Size:

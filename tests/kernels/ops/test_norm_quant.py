@@ -86,8 +86,26 @@ def test_norm_and_router(monkeypatch, dtype, static, width, experts, zero_center
         if tokens:
             for got, alone in zip(outputs, ops.rms_norm_quant(*arguments, **given), strict=True):
                 assert got is alone is None or torch.equal(got.float(), alone.float())
+        if 0 < tokens <= most:
             expected = ops.rms_norm_route(*arguments, router, reference=True, **given)[-1]
             assert k.worst_row_error(logits, expected) < 5e-3
+
+
+@pytest.mark.parametrize(
+    ("router_dtype", "logits_dtype", "biased"),
+    [(torch.float32, torch.float32, False), (k.MODEL, torch.float32, False), (k.MODEL, k.MODEL, True)],
+)
+@pytest.mark.parametrize(("width", "experts"), [(576, 6), *([(2880, 32), (4096, 128)] if k.ON_GPU else [])])
+def test_float32_and_biased_routers(router_dtype, logits_dtype, biased, width, experts):
+    router = (torch.randn(experts, width, device=k.DEVICE) / width**0.5).to(router_dtype)
+    given = dict(router_bias=k.random(experts) if biased else None, logits_dtype=logits_dtype)
+    for _ in "recorded", "replayed":
+        norm = k.random(3, width), k.random(3, width), k.random(width), 1e-6, False, k.INT8
+        _, _, normed, _, logits = ops.rms_norm_route(*norm, router, **given)
+        expected = reference.router_logits(normed, router, given["router_bias"]).to(logits_dtype)
+        # Rounding the router or the logits to 16 bits would show. One input's last bit would not.
+        tolerance = torch.finfo(k.MODEL).eps / 16 if logits_dtype == torch.float32 else 5e-3
+        assert k.worst_row_error(logits, expected) < tolerance
 
 
 @pytest.mark.gpu
@@ -104,9 +122,12 @@ def test_which_batches_route_in_the_norms_kernel(extra, fused):
 
 def test_a_router_that_does_not_fit_is_refused():
     x = k.random(2, 64)
-    for router in k.random(4, 32), k.random(4, 64).float(), k.random(64, 4).T:
+    for router in k.random(4, 32), k.random(4, 64).double(), k.random(64, 4).T:
         with pytest.raises(ValueError, match="the router must be contiguous"):
             ops.rms_norm_route(x, None, x[0], 1e-6, False, k.INT8, router)
+    for bias in k.random(3), k.random(8)[::2], k.random(4).double():
+        with pytest.raises(ValueError, match="the router's bias must be contiguous"):
+            ops.rms_norm_route(x, None, x[0], 1e-6, False, k.INT8, k.random(4, 64), router_bias=bias)
 
 
 @k.needs_fp8
