@@ -9,7 +9,7 @@ import functools
 import torch
 from torch import Tensor
 
-from .moe import Activation, Epilogue, MoECall, RouterLogits, TopK
+from .moe import Activation, Epilogue, MoECall, RouterLogits, SharedExpert, TopK
 from .quant_types import Element
 from .weights import InputMap, KernelWeight
 
@@ -200,12 +200,38 @@ def _intermediate(
     return x if epilogue.down_pre_quant_scale is None else x * epilogue.down_pre_quant_scale[expert]
 
 
+def shared_expert(x: Tensor, shared: SharedExpert, quantized: tuple[Tensor, Tensor] | None = None) -> Tensor:
+    """sigmoid(gate(x)) * down(silu(gates(x)) * ups(x)). As in vLLM, every step rounds to the type of x.
+
+    8-bit weights quantize their inputs per token; x may have been `quantized` already.
+    """
+
+    def project(
+        rows: Tensor, weight: Tensor, scales: Tensor | None, ready: tuple[Tensor, Tensor] | None = None
+    ) -> Tensor:
+        if scales is None:
+            return (rows.float() @ weight.float().T).to(x.dtype)
+        return scaled_mm(*(ready or quantize(rows, weight.dtype)), weight, scales, None, x.dtype)
+
+    gates, ups = project(x, shared.gate_up, shared.gate_up_scales, quantized).chunk(2, -1)
+    y = project(torch.nn.functional.silu(gates) * ups, shared.down, shared.down_scales)
+    return y if shared.gate is None else project(x, shared.gate, None).sigmoid() * y
+
+
+def add_shared(routed: Tensor, shared: Tensor, routed_scale: float) -> Tensor:
+    """In float32, rounded once. On a GPU it is one launch."""
+    if routed.is_cuda:
+        return torch.add(shared, routed, alpha=routed_scale)
+    return (shared.float() + routed_scale * routed.float()).to(routed.dtype)
+
+
 def moe(call: MoECall) -> None:
     """out[m] = sum over j of weight[m, j] * down(quantize(activate(gate_up(x[m])))), expert ids[m, j].
 
     The intermediate and each term are rounded to the output's type; terms are added in float32, in order.
     With a down bias, a term is weighted after it is rounded. With an epilogue, the gate/up GEMM's output is
     rounded in place of the intermediate. With an input map, each expert maps x and quantizes it for itself.
+    A shared expert is added to the rounded sum, in every row.
     """
     gate_up, down, epilogue, out = call.gate_up, call.down, call.epilogue, call.out
     routing = top_k(call.routing) if isinstance(call.routing, RouterLogits) else call.routing
@@ -251,3 +277,7 @@ def moe(call: MoECall) -> None:
         for part in parts:
             total += part[choice::choices]
     out.copy_(total)
+    if (shared := call.shared) is not None:
+        wide = call.x if shared.unquantized is None else shared.unquantized
+        y = shared_expert(wide, shared, None if call.x_scale is None else (call.x, call.x_scale))
+        out.copy_(add_shared(out, y, shared.routed_scale))

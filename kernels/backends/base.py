@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..gemm.problem import Gemm
-from ..moe import MoECall, Routing
+from ..moe import MoECall, Routing, SharedFormat
 from ..moe.routing import SortedTokens
 from ..runtime.device import Card
 from ..tuning.tiles import Tile
@@ -36,7 +36,14 @@ class Backend(ABC):
 class DecodeKernels(Protocol):
     """A MoE layer of a few tokens, with no sort and no tiles."""
 
-    def takes(self, tokens: int, top_k: int, layer: LayerFormats, device: torch.device) -> bool: ...
+    def takes(
+        self,
+        tokens: int,
+        top_k: int,
+        layer: LayerFormats,
+        device: torch.device,
+        shared: SharedFormat | None = None,
+    ) -> bool: ...
 
     def is_faster(
         self, tokens: int, top_k: int, routed: int, layer: LayerFormats, device: torch.device

@@ -5,7 +5,7 @@
 // terms. Blocks move through the weights in step, so an expert that two tokens chose comes from memory once.
 //
 // `build` in moe_decode.py defines the macros. ACTIVATES says which of the two this is, FRAGS_N is the weight's N over
-// 16, and STAGES the warp tiles that a warp fetches ahead.
+// 16, and STAGES the warp tiles that a warp fetches ahead. Unless SHARED_BITS is 0, a shared expert runs along.
 
 #include "common/ptx.cuh"
 #include "common/pdl.cuh"
@@ -16,6 +16,13 @@
 #include "common/top_k.cuh"
 #include "moe_decode_gemv.cuh"
 #include "common/input_rows.cuh"
+
+#if SHARED_BITS
+#include "moe_decode_shared.cuh"
+#define IF_SHARED(statement) statement
+#else
+#define IF_SHARED(statement)
+#endif
 
 // One warp's job. Lane j gets choice j, with its expert's local number or -1.
 INLINE Choice local_choice(const Params& p, int token) {
@@ -32,23 +39,30 @@ extern "C" __global__ __launch_bounds__(512, 2) void moe_decode(const __grid_con
   const u32 token = part.out_row / TOP_K, readers = max(blockDim.x - 32, 32u);  // the last warp chooses meanwhile
   const InputRows<CHOICES> rows(p.x + i64(token) * p.x_stride, readers);
   Gemv gemv(p, part);
+  IF_SHARED(SharedExpert shared_expert(p, part));
+  IF_SHARED(shared_expert.start());
   if (threadIdx.x == 0) shared->largest[0] = 0;
   __syncthreads();
   pdl_wait();
   if (threadIdx.x >= blockDim.x - 32) shared->experts[threadIdx.x % 32] = local_choice(p, token).id;
   if (threadIdx.x < readers) {
+    IF_SHARED(shared_expert.request_inputs(readers));
     if (!p.row_scales) rows.measure();
     const float scale = p.row_scales ? __ldcg(p.row_scales + token * p.scale_stride) : rows.dynamic_scale();
     if (p.is_quantized) rows.copy(part.inputs());
     else rows.quantize(part.inputs(), scale);
     if (threadIdx.x == 0) shared->factors[0] = scale;
   }
+  IF_SHARED(shared_expert.await_inputs());
   __syncthreads();
   const int expert = shared->experts[part.out_row % TOP_K];
-  if (expert < 0) return;
+  if (!SHARED_BITS && expert < 0) return;
   gemv.start(expert);
+  IF_SHARED(shared_expert.multiply());
   gemv.multiply();
   __syncthreads();
+  IF_SHARED(shared_expert.activate());
+  IF_SHARED(if (expert < 0) return);
   for (u32 i = threadIdx.x; i < OUTPUTS * part.frags; i += blockDim.x) {
     const float scale = shared->factors[0];
     const unsigned short* const bias = part.biases(expert) + i;
@@ -64,21 +78,28 @@ extern "C" __global__ __launch_bounds__(512, 2) void moe_decode(const __grid_con
   const Partition part(p);
   InputRows<CHOICES> rows(p.x + i64(part.out_row) * p.x_stride, blockDim.x);
   Gemv gemv(p, part);
+  IF_SHARED(SharedExpert shared_expert(p, part));
   if (threadIdx.x < 32) {
     const Choice choice = local_choice(p, part.out_row);
     shared->experts[threadIdx.x] = choice.id;
     shared->factors[threadIdx.x] = BIASED && choice.id < 0 ? 0 : choice.weight;
     shared->largest[threadIdx.x] = 0;
   }
+  IF_SHARED(shared_expert.multiply_gate());
   __syncthreads();
   const int expert = shared->experts[part.choice];
   gemv.start(expert);
+  IF_SHARED(shared_expert.start());
+  IF_SHARED(shared_expert.finish_gate());
   if (expert < 0) rows.skip();
   float scale = p.row_scales ? p.row_scales[max(expert, 0) * p.scale_stride] : 0;
   pdl_wait_and_launch_dependents();
+  IF_SHARED(shared_expert.request_inputs(blockDim.x));
   if (!p.row_scales) rows.measure(), scale = rows.dynamic_scale();
   rows.quantize(part.inputs(), scale);
+  IF_SHARED(shared_expert.await_inputs());
   __syncthreads();
+  IF_SHARED(shared_expert.multiply());
   gemv.multiply();
   __syncthreads();
   // Each sum becomes its rounded term, in the place of its channel's scale. A biased one is weighted afterwards.
@@ -97,6 +118,7 @@ extern "C" __global__ __launch_bounds__(512, 2) void moe_decode(const __grid_con
       const float term = terms[16 * (i / 16 * CHOICES + j) + i % 16];
       total = BIASED ? fmaf(term, shared->factors[j], total) : total + term;
     }
+    IF_SHARED(total = shared_expert.added_to(total, i));
     p.out[i64(part.out_row) * p.out_stride + 16 * part.first + i] = narrow_pair<BF16>(total, 0);
   }
 }

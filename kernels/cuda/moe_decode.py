@@ -8,15 +8,19 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..moe import MoECall, RouterLogits
+from ..moe import MoECall, RouterLogits, SharedFormat
+from ..moe.shared import MAX_TOKENS
+from ..runtime import launch_cache
 from ..runtime.device import Card, card, multiprocessors
 from ..runtime.nvrtc import Binary, Kernel, Target, compile_source
-from ..utils import ceil_div
+from ..utils import ceil_div, round_up
 from ..weights import BLOCK_K, KernelWeight, LayerFormats, WeightFormat
 from .macros import Numerics, RouterKind
 
 _MAX_WARPS = 16  # in a thread block
 _STAGES = 3
+_SHARED_STAGES = 2
+_SHARED_AHEAD = 6, 6  # the further tiles that a warp of each kernel has L2 fetch
 
 
 class Params(NamedTuple):
@@ -33,6 +37,12 @@ class Params(NamedTuple):
     out: Tensor
     bias: Tensor | None
     choice_bias: Tensor | None
+    shared_x: Tensor | None
+    shared_values: Tensor | None
+    shared_scales: Tensor | None
+    shared_out: Tensor | None
+    gate: Tensor | None
+    gate_x: Tensor | None
     router_experts: int
     logit_stride: int
     renormalize: bool
@@ -47,6 +57,19 @@ class Params(NamedTuple):
     warps_n: int
     warps_k: int
     max_frags: int
+    shared_offset: int
+    shared_ahead: int
+
+
+class _SharedOperands(NamedTuple):
+    """The shared expert's, in one of the two kernels."""
+
+    x: Tensor | None = None
+    values: Tensor | None = None
+    scales: Tensor | None = None
+    out: Tensor | None = None
+    gate: Tensor | None = None
+    gate_x: Tensor | None = None
 
 
 class Grid(NamedTuple):
@@ -59,6 +82,8 @@ class Grid(NamedTuple):
     warps_n: int
     warps_k: int
     max_frags: int
+    shared_offset: int
+    shared_ahead: int
 
 
 class Variant(NamedTuple):
@@ -67,13 +92,32 @@ class Variant(NamedTuple):
     numerics: Numerics
     top_k: int
     router: RouterKind
+    shared: SharedFormat | None = None
+    sum_scale: float = 1.0  # of the routed experts' sum, as the shared one is added
 
 
-def _grid(target: Target, form: WeightFormat, m: int, choices: int, processors: int, down: bool) -> Grid:
-    """For `m` rows of output, each the sum over `choices` experts.
+def _shared_expert_bytes(
+    shared: SharedFormat, hidden: int, tokens: int, channels: int, warps: int, down: bool
+) -> int:
+    """Of shared memory, for a block that has this many tokens and channels; see moe_decode_shared.cuh."""
+    columns, octets = (shared.width, channels // 8) if down else (hidden, ceil_div(channels, 4))
+    unquantized = 2 * shared.width if down and shared.bits == 8 else 16
+    state = 48 + round_up(4 * ceil_div(hidden, 256), 16) + unquantized
+    inputs = tokens * (round_up(columns * shared.bits // 8, 128) + 16)
+    return warps * _SHARED_STAGES * 1024 + state + inputs + 32 * (octets + (warps + octets) * tokens)
 
-    Each multiprocessor gets the same number of blocks, whose warps share the work as evenly as they can.
-    """
+
+def _grid(
+    target: Target,
+    form: WeightFormat,
+    tokens: int,
+    top_k: int,
+    processors: int,
+    shared: SharedFormat | None,
+    down: bool,
+) -> Grid:
+    """Each multiprocessor gets as many blocks, whose warps share the work as evenly as they can."""
+    m, choices = (tokens, top_k) if down else (tokens * top_k, 1)  # rows of output, and the experts in each
     frags, steps = form.n // 16, form.padded_k // BLOCK_K
     long_down = down and m * choices * frags * steps > 200 * processors
     blocks = min(max(ceil_div(m, processors), 1 + long_down) * processors, m * frags)
@@ -83,29 +127,37 @@ def _grid(target: Target, form: WeightFormat, m: int, choices: int, processors: 
         key=lambda pair: ceil_div(max_frags, pair[0]) * (ceil_div(steps, pair[1]) + 0.2) + 0.15 * pair[1],
     )
     warps, tile_bytes = choices * warps_n * warps_k, 1024 + 32 * form.scale_words
-    shared = 384 + warps * _STAGES * tile_bytes + choices * (form.padded_k + 64 * max_frags * (1 + warps_k))
+    size = 384 + warps * _STAGES * tile_bytes + choices * (form.padded_k + 64 * max_frags * (1 + warps_k))
+    offset = round_up(size, 128)
+    if shared is not None:
+        part = (form.n, 1, 16 * max_frags) if down else (form.k, tokens, ceil_div(shared.width, blocks))
+        size = offset + _shared_expert_bytes(shared, *part, warps, down)
     if not down and blocks <= processors:  # over half, or two might land on one multiprocessor
-        shared = max(shared, target.shared_bytes // 2)
+        size = max(size, target.shared_bytes // 2)
     return Grid(
         blocks=blocks,
         threads=32 * warps,
-        shared_bytes=shared,
+        shared_bytes=size,
         m=m,
         warps_n=warps_n,
         warps_k=warps_k,
         max_frags=max_frags,
+        shared_offset=offset,
+        shared_ahead=_SHARED_AHEAD[down],
     )
 
 
 @functools.cache
-def _grids(tokens: int, top_k: int, layer: LayerFormats, device: torch.device) -> tuple[Grid, Grid] | None:
+def _grids(
+    tokens: int, top_k: int, layer: LayerFormats, device: torch.device, shared: SharedFormat | None
+) -> tuple[Grid, Grid] | None:
     """None if these kernels cannot take the layer."""
     (gate_up, down), processors, target = layer, multiprocessors(device), Target.of(device)
-    if top_k > _MAX_WARPS:
+    if top_k > _MAX_WARPS or (shared is not None and (tokens > MAX_TOKENS or shared.width % 16)):
         return None
     both = (
-        _grid(target, gate_up, tokens * top_k, 1, processors, down=False),
-        _grid(target, down, tokens, top_k, processors, down=True),
+        _grid(target, gate_up, tokens, top_k, processors, shared, down=False),
+        _grid(target, down, tokens, top_k, processors, shared, down=True),
     )
     return both if all(grid.shared_bytes <= target.shared_bytes for grid in both) else None
 
@@ -113,7 +165,14 @@ def _grids(tokens: int, top_k: int, layer: LayerFormats, device: torch.device) -
 def build(target: Target, form: WeightFormat, variant: Variant) -> Binary:
     """This needs no GPU."""
     sizes = {"K": form.k, "FRAGS_N": form.n // 16, "TOP_K": variant.top_k, "STAGES": _STAGES}
-    macros = {**variant.numerics.macros(), **variant.router.macros(), **sizes}
+    width, bits = variant.shared or (0, 0)
+    shared = {
+        "SHARED_WIDTH": width,
+        "SHARED_BITS": bits,
+        "SHARED_STAGES": _SHARED_STAGES,
+        "SUM_SCALE": float(variant.sum_scale),
+    }
+    macros = {**variant.numerics.macros(), **variant.router.macros(), **sizes, **shared}
     return compile_source("moe_decode.cu", target, Params, macros)
 
 
@@ -125,16 +184,37 @@ def _kernel(device: torch.device, form: WeightFormat, variant: Variant) -> Kerne
     return kernel
 
 
+def _shared_operands(call: MoECall) -> tuple[_SharedOperands, _SharedOperands]:
+    """For 8-bit weights, the call's x must be quantized."""
+    if (shared := call.shared) is None:
+        return _SharedOperands(), _SharedOperands()
+    (width, bits), wide = shared.format, call.x if shared.unquantized is None else shared.unquantized
+    hidden = launch_cache.temporary(wide, (len(wide), width), wide.dtype)
+    return (
+        _SharedOperands(
+            call.x if bits == 8 else wide, shared.gate_up, shared.gate_up_scales, hidden, shared.gate
+        ),
+        _SharedOperands(hidden, shared.down, shared.down_scales, None, shared.gate, wide),
+    )
+
+
 @dataclass(frozen=True)
 class MoEDecode:
     """The `DecodeKernels` of one GPU generation."""
 
     beats_tiles: Callable[[int, int, int, LayerFormats, Card], bool]  # that generation's heuristic
 
-    def takes(self, tokens: int, top_k: int, layer: LayerFormats, device: torch.device) -> bool:
+    def takes(
+        self,
+        tokens: int,
+        top_k: int,
+        layer: LayerFormats,
+        device: torch.device,
+        shared: SharedFormat | None = None,
+    ) -> bool:
         """They split K among warps, in a way that depends on the batch."""
         splits_k = layer[0].allows_split_k and layer[1].allows_split_k
-        return splits_k and _grids(tokens, top_k, layer, device) is not None
+        return splits_k and _grids(tokens, top_k, layer, device, shared) is not None
 
     def is_faster(
         self, tokens: int, top_k: int, routed: int, layer: LayerFormats, device: torch.device
@@ -143,10 +223,11 @@ class MoEDecode:
 
     def variant(self, call: MoECall) -> tuple[Variant, Variant]:
         (gate_up, down), dtype = call.formats, call.out.dtype
-        routing = call.routing.shape[1], RouterKind.of(call.routing)
+        shared, scale = (call.shared.format, call.shared.routed_scale) if call.shared else (None, 1.0)
+        rest = call.routing.shape[1], RouterKind.of(call.routing), shared
         return (
-            Variant(Numerics.of(gate_up, dtype, call.activation, call.gate_up_bias is not None), *routing),
-            Variant(Numerics.of(down, dtype, None, call.down_bias is not None), *routing),
+            Variant(Numerics.of(gate_up, dtype, call.activation, call.gate_up_bias is not None), *rest),
+            Variant(Numerics.of(down, dtype, None, call.down_bias is not None), *rest, scale),
         )
 
     def load(self, call: MoECall) -> None:
@@ -154,15 +235,33 @@ class MoEDecode:
             _kernel(call.x.device, form, variant)
 
     def run(self, call: MoECall, hidden: Tensor) -> None:
-        grids = _grids(*call.routing.shape, call.formats, call.x.device)
+        (first, second), x, shared = self.variant(call), call.x, _shared_operands(call)
+        grids = _grids(*call.routing.shape, call.formats, x.device, first.shared)
         assert grids is not None
-        (first, second), x = self.variant(call), call.x
         scales = call.input_scale if call.x_scale is None else call.x_scale
         self._launch(
-            call, call.gate_up, first, grids[0], x=x, scales=scales, bias=call.gate_up_bias, out=hidden
+            call,
+            call.gate_up,
+            first,
+            grids[0],
+            shared[0],
+            x=x,
+            scales=scales,
+            bias=call.gate_up_bias,
+            out=hidden,
         )
         x, scales = hidden.view(len(x), -1), call.down_input_scale
-        self._launch(call, call.down, second, grids[1], x=x, scales=scales, bias=call.down_bias, out=call.out)
+        self._launch(
+            call,
+            call.down,
+            second,
+            grids[1],
+            shared[1],
+            x=x,
+            scales=scales,
+            bias=call.down_bias,
+            out=call.out,
+        )
 
     def _launch(
         self,
@@ -170,6 +269,7 @@ class MoEDecode:
         weight: KernelWeight,
         variant: Variant,
         grid: Grid,
+        shared: _SharedOperands,
         *,
         x: Tensor,
         scales: Tensor | None,
@@ -195,6 +295,12 @@ class MoEDecode:
             out=out,
             bias=bias,
             choice_bias=router.bias if router else None,
+            shared_x=shared.x,
+            shared_values=shared.values,
+            shared_scales=shared.scales,
+            shared_out=shared.out,
+            gate=shared.gate,
+            gate_x=shared.gate_x,
             router_experts=router.logits.shape[1] if router else 0,
             logit_stride=router.logits.stride(0) if router else 0,
             renormalize=router.renormalize if router else False,
@@ -209,6 +315,8 @@ class MoEDecode:
             warps_n=grid.warps_n,
             warps_k=grid.warps_k,
             max_frags=grid.max_frags,
+            shared_offset=grid.shared_offset,
+            shared_ahead=grid.shared_ahead,
         )
         kernel = _kernel(x.device, weight.format, variant)
         kernel.launch(params, blocks=grid.blocks, threads=grid.threads, shared_bytes=grid.shared_bytes)

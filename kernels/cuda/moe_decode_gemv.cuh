@@ -16,10 +16,16 @@ struct Params {
   unsigned short* out;
   const unsigned short* bias;  // if BIASED: 16 * FRAGS_N for each expert, gates first
   const char* choice_bias;
+  const char* shared_x;  // the rest are the shared expert's, and contiguous
+  const char* shared_values;
+  const float* shared_scales;
+  unsigned short* shared_out;
+  const uint4 *gate, *gate_x;  // null: it has no gate
   int router_experts, logit_stride, renormalize, id_stride, map_size, experts;
   int x_stride, scale_stride, is_quantized, out_stride;
   int m;  // rows of `out`, slots or tokens, among which the thread blocks are dealt out
   u32 warps_n, warps_k, max_frags;
+  u32 shared_offset, shared_ahead;  // the first is where its part of shared memory starts
   static constexpr int top_k = TOP_K;
 };
 

@@ -3,5 +3,17 @@
 from .epilogue import Activation, Adapter, Epilogue
 from .problem import MoECall
 from .routing import RouterLogits, Routing, Scoring, TopK
+from .shared import SharedExpert, SharedFormat
 
-__all__ = ["Activation", "Adapter", "Epilogue", "MoECall", "RouterLogits", "Routing", "Scoring", "TopK"]
+__all__ = [
+    "Activation",
+    "Adapter",
+    "Epilogue",
+    "MoECall",
+    "RouterLogits",
+    "Routing",
+    "Scoring",
+    "SharedExpert",
+    "SharedFormat",
+    "TopK",
+]

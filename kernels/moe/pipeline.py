@@ -10,9 +10,11 @@ import torch
 from torch import Tensor
 
 from .. import backends
+from ..backends.base import DecodeKernels
 from ..gemm import dispatch
 from ..gemm.problem import Gemm
 from ..runtime import launch_cache
+from ..runtime.device import card
 from ..triton.moe_activation import run_epilogue
 from ..triton.moe_combine import combine
 from ..triton.moe_gather import gather
@@ -20,10 +22,12 @@ from ..triton.norm_quant import quantize_rows
 from ..tuning import plans
 from ..tuning.plans import Plan
 from ..utils import ceil_div
+from ..weights import LayerFormats
 from . import scratch
 from .problem import MoECall
 from .routing import SortedTokens, TopK
 from .scratch import Buffers
+from .shared import SharedFormat, fusing_is_faster
 
 _warm: set[tuple[object, ...]] = set()
 
@@ -38,24 +42,68 @@ def run(call: MoECall, plan: Plan | None = None) -> None:
         memory = launch_cache.temporary(call.x, (needed,), torch.uint8)
     elif memory.numel() < needed:
         raise ValueError(f"{tokens} tokens need {needed} bytes of scratch, not {memory.numel()}")
-    decode = None if plan or call.input_map or call.epilogue else backends.on_gpu(layer[0]).decode
-    if decode is not None and layer[0].backend == layer[1].backend and decode.takes(1, top_k, layer, device):
+    decode = None if plan or call.input_map or call.epilogue else _decode_kernels(top_k, layer, device)
+    if call.shared is not None and not (
+        decode and decode.takes(tokens, top_k, layer, device, call.shared.format)
+    ):
+        raise ValueError(f"only the decode kernels take a shared expert, and not for these {tokens} tokens")
+    if decode is not None:
         routed = layer[1].experts if call.expert_map is None else len(call.expert_map)
-        few = decode.is_faster(tokens, top_k, routed, layer, device) and decode.takes(
-            tokens, top_k, layer, device
-        )
+        few = _decodes(decode, tokens, top_k, routed, layer, device)
         few = few and not call.spare_sms  # they share their work out evenly over the whole chip
+        few = few or call.shared is not None
         static = call.input_scale is not None, call.down_input_scale is not None
-        key = (layer, device, call.x.dtype, call.out.dtype, decode.variant(call), static)
+        alone = replace(call, shared=None) if call.shared else call
+        key = (layer, device, call.x.dtype, call.out.dtype, decode.variant(alone), static)
         if key not in _warm:  # neither path may compile later
             _warm.add(key)
-            decode.load(call)
+            decode.load(alone)
             if few:
-                _run_tiled(replace(call, out=torch.empty_like(call.out)), memory, None)
+                _run_tiled(replace(alone, out=torch.empty_like(call.out)), memory, None)
         if few:
             (hidden,) = scratch.cut(memory, ((tokens * top_k, layer[1].k), call.out.dtype))
-            return decode.run(call, hidden)
+            return decode.run(_quantized_for_shared(call), hidden)
     _run_tiled(call, memory, plan)
+
+
+def _decode_kernels(top_k: int, layer: LayerFormats, device: torch.device) -> DecodeKernels | None:
+    decode = backends.on_gpu(layer[0]).decode
+    return (
+        decode
+        if decode and layer[0].backend == layer[1].backend and decode.takes(1, top_k, layer, device)
+        else None
+    )
+
+
+def _decodes(
+    decode: DecodeKernels, tokens: int, top_k: int, routed: int, layer: LayerFormats, device: torch.device
+) -> bool:
+    return decode.is_faster(tokens, top_k, routed, layer, device) and decode.takes(
+        tokens, top_k, layer, device
+    )
+
+
+def fuses_shared(
+    tokens: int, top_k: int, routed: int, layer: LayerFormats, shared: SharedFormat, device: torch.device
+) -> bool:
+    """Whether the decode kernels would run, can take the shared expert too, and gain by it."""
+    decode = _decode_kernels(top_k, layer, device)
+    return (
+        decode is not None
+        and _decodes(decode, tokens, top_k, routed, layer, device)
+        and decode.takes(tokens, top_k, layer, device, shared)
+        and fusing_is_faster(tokens, layer[1].n, shared, card(device))
+    )
+
+
+def _quantized_for_shared(call: MoECall) -> MoECall:
+    """An 8-bit shared expert has every thread block read all tokens, so they are quantized once, before."""
+    if call.shared is None or call.shared.format.bits == 16 or call.x_scale is not None:
+        return call
+    q = launch_cache.temporary(call.x, call.x.shape, call.shared.down.dtype)
+    scales = launch_cache.temporary(call.x, (len(q),), torch.float32)
+    quantize_rows(call.x, q=q, scales=scales)
+    return replace(call, x=q, x_scale=scales, shared=replace(call.shared, unquantized=call.x))
 
 
 def _run_tiled(call: MoECall, memory: Tensor, plan: Plan | None) -> None:

@@ -5,7 +5,7 @@ A dynamic activation scale is float32 [..., 1]; a static one has one element.
 """
 
 from .dense import linear
-from .experts import fuses_top_k, moe, moe_scratch_bytes
+from .experts import fuses_top_k, load_shared, moe, moe_scratch_bytes, shared_tokens
 from .gemv import byte_gemv, gemv_tokens
 from .norm_blocks import rms_norm_quant_blocks
 from .norm_quant import max_routed_tokens, quantize, rms_norm_quant, rms_norm_route
@@ -17,6 +17,7 @@ __all__ = [
     "fuses_top_k",
     "gemv_tokens",
     "linear",
+    "load_shared",
     "max_routed_tokens",
     "moe",
     "moe_scratch_bytes",
@@ -25,5 +26,6 @@ __all__ = [
     "rms_norm_quant",
     "rms_norm_quant_blocks",
     "rms_norm_route",
+    "shared_tokens",
     "weight_format",
 ]

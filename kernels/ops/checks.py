@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from .. import backends
-from ..moe import Epilogue, MoECall, RouterLogits
+from ..moe import Epilogue, MoECall, RouterLogits, SharedExpert
 from ..weights import InputMap, WeightFormat
 
 
@@ -47,6 +47,28 @@ def check_moe(call: MoECall) -> None:
     else:
         check_input(call.x, gate_up)
         check_scale(call.x_scale, tokens, "activation")
+    if call.shared is not None:
+        _check_shared(call, call.shared)
+
+
+def _check_shared(call: MoECall, shared: SharedExpert) -> None:
+    (tokens, hidden), model, (width, bits) = call.out.shape, call.out.dtype, shared.format
+    dtype = call.gate_up.format.activation.element.dtype if bits == 8 else model
+    check_vectors(shared.gate_up, dtype, (2 * width,), hidden, "shared expert's gate/up weight")
+    check_vectors(shared.down, dtype, (hidden,), width, "shared expert's down weight")
+    check_vectors(shared.gate, model, (1,), hidden, "shared expert's gate")
+    check_vectors(shared.unquantized, model, (tokens,), hidden, "unquantized input")
+    for scales, rows in (shared.gate_up_scales, 2 * width), (shared.down_scales, hidden):
+        if (scales is None) == (bits == 8):
+            raise ValueError("a shared expert has scales if its weights have 8 bits, and only then")
+        check_vectors(scales, torch.float32, (rows,), 1, "shared expert's scales")
+    if (shared.unquantized is None) != (call.x_scale is None):
+        raise ValueError("a shared expert needs the unquantized input once: as x, or beside a quantized x")
+    if call.input_map or call.x.shape[1] != hidden or (bits == 8 and call.input_scale is not None):
+        raise ValueError("the shared expert cannot take the routed experts' input")
+    read = shared.gate_up, shared.down, shared.gate, shared.unquantized
+    if any(tensor is not None and tensor.data_ptr() % 16 for tensor in read):
+        raise ValueError("a shared expert's tensors must start on 16-byte boundaries")
 
 
 def _check_epilogue(call: MoECall, epilogue: Epilogue) -> None:

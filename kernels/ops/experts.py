@@ -1,13 +1,15 @@
 """The op of a MoE layer, and what its caller must know beforehand."""
 
 from dataclasses import replace
+from itertools import takewhile
 
 import torch
 
 from .. import backends, reference
-from ..moe import MoECall, pipeline, scratch
+from ..moe import MoECall, SharedFormat, pipeline, scratch
+from ..moe.shared import MAX_TOKENS
 from ..runtime import launch_cache
-from ..weights import WeightFormat
+from ..weights import LayerFormats, WeightFormat
 from .checks import check_moe
 
 
@@ -28,6 +30,26 @@ def moe_scratch_bytes(
 def fuses_top_k(gate_up: WeightFormat, router_experts: int, top_k: int) -> bool:
     """Whether `moe` takes `RouterLogits` with a weight of this format."""
     return backends.of(gate_up).fuses_top_k(gate_up, router_experts, top_k)
+
+
+def shared_tokens(
+    top_k: int, routed: int, layer: LayerFormats, shared: SharedFormat, device: torch.device
+) -> int:
+    """The most tokens for which `moe` should get a shared expert, which may be none.
+
+    The router has `routed` experts over all ranks. The call can have no input map and no epilogue.
+    """
+    if not backends.of(layer[0]).launches_kernels:
+        return MAX_TOKENS
+    fuses = (pipeline.fuses_shared(1 + n, top_k, routed, layer, shared, device) for n in range(MAX_TOKENS))
+    return sum(takewhile(bool, fuses))
+
+
+def load_shared(call: MoECall) -> None:
+    """Load the kernels for such a call with its shared expert. This one may have too many tokens for them."""
+    call, form = _checked(call), call.gate_up.format
+    if backends.of(form).launches_kernels and (decode := backends.on_gpu(form).decode):
+        decode.load(call)
 
 
 def moe(call: MoECall) -> None:

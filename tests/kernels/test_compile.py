@@ -19,7 +19,7 @@ from vllm_w4a8.kernels.cuda.gemm import Variant
 from vllm_w4a8.kernels.cuda.macros import Numerics, RouterKind
 from vllm_w4a8.kernels.cuda.sm80 import gemm as sm80_gemm
 from vllm_w4a8.kernels.cuda.sm90 import gemm as sm90_gemm
-from vllm_w4a8.kernels.moe import Scoring
+from vllm_w4a8.kernels.moe import Scoring, SharedFormat
 from vllm_w4a8.kernels.runtime.nvrtc import Target, compile_source
 
 
@@ -115,6 +115,30 @@ def test_decode_kernels(card, name):
     form = k.weight_format(256, 1024, 2048, "hopper")
     router = DEEPSEEK if name in GEMMS else RouterKind(torch.bfloat16, 256)
     assert_clean(moe_decode.build(Target.for_card(card), form, moe_decode.Variant(KINDS[name], 8, router)))
+
+
+def shared_always(card, sizes, bits, name):
+    return card == 90 and sizes == (4096, 1408) and name in ("int8-gate-up", "int8-down")
+
+
+@pytest.mark.parametrize(
+    ("card", "sizes", "bits", "name"),
+    list(
+        cases(
+            [80, 90, 120],
+            [(2048, 512), (4096, 1408), (7168, 352)],
+            [8, 16],
+            [name for name in KINDS if "mxfp4" not in name],
+            always=shared_always,
+        )
+    ),
+    ids=str,
+)
+def test_decode_kernels_with_a_shared_expert(card, sizes, bits, name):
+    hidden, width = sizes
+    form = k.weight_format(256, *(sizes if "down" in name else (2 * width, hidden)), "hopper")
+    variant = moe_decode.Variant(KINDS[name], 8, DEEPSEEK, SharedFormat(width, bits), 2.5)
+    assert_clean(moe_decode.build(Target.for_card(card), form, variant))
 
 
 @pytest.mark.parametrize("card", [80, 90, *(pytest.param(n, marks=pytest.mark.slow) for n in (86, 89, 120))])

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from vllm_w4a8.kernels import backends, ops, reference
-from vllm_w4a8.kernels.moe import Activation, MoECall, RouterLogits, pipeline
+from vllm_w4a8.kernels.moe import Activation, MoECall, RouterLogits, SharedExpert, pipeline
 from vllm_w4a8.kernels.quant_types import INT4, MXFP4, NVFP4, Element, QuantType
 from vllm_w4a8.kernels.runtime.device import Card, capability
 from vllm_w4a8.kernels.tuning.plans import Plan
@@ -129,6 +129,15 @@ def served(weight, dtype=INT8):
 
 def moe_call(x, weights, routing, out, **fields):
     return MoECall(x=x, gate_up=weights[0], down=weights[1], routing=routing, out=out, **fields)
+
+
+def random_shared_expert(hidden, width, dtype, **fields):
+    gate_up, down = random(2 * width, hidden) / hidden**0.5, random(hidden, width) / width**0.5
+    if dtype.itemsize == 1:
+        gate_up, down = (quantize_8bit(weight, Element.of(dtype)) for weight in (gate_up, down))
+        fields |= dict(gate_up_scales=gate_up.scales, down_scales=down.scales)
+        gate_up, down = gate_up.values, down.values
+    return SharedExpert(gate_up=gate_up, down=down, **fields)
 
 
 def nan_scratch(tokens, top_k, weights, model=MODEL, gathers=False):

@@ -8,6 +8,20 @@
 #define ELECT_ONE ".reg .u32 lane; mov.u32 lane, %laneid; setp.eq.u32 p, lane, 0;"
 #endif
 
+// The largest magnitudes so far, in each half of `pair`. As integers they keep their order, and NaN is the largest.
+INLINE u32 largest_pair(u32 pair, const uint4& v) {
+  constexpr u32 MAGNITUDES = 0x7fff7fff;
+  return __vmaxu2(__vmaxu2(pair, __vmaxu2(v.x & MAGNITUDES, v.y & MAGNITUDES)),
+                  __vmaxu2(v.z & MAGNITUDES, v.w & MAGNITUDES));
+}
+
+INLINE u32 largest_in_warp(u32 pair) { return __reduce_max_sync(~0u, max(pair >> 16, pair & 0xffff)); }
+
+INLINE float scale_for(u32 largest) {
+  const float scale = widen<BF16>(largest) * float(1.0 / (FP8 ? 448 : 127));
+  return scale < 1e-30f ? 1e-30f : scale;
+}
+
 // The rows follow each other. The block's first `threads` threads share them out, warp by warp.
 template <u32 ROWS>
 struct InputRows {
@@ -39,23 +53,15 @@ struct InputRows {
     }
   }
 
-  // As integers, magnitudes keep their order and NaN is the largest.
   INLINE void measure() const {
     u32 pair = 0;
-    for_each_piece<8>([&](u32, const uint4& v) {
-      constexpr u32 MAGNITUDES = 0x7fff7fff;
-      pair = __vmaxu2(__vmaxu2(pair, __vmaxu2(v.x & MAGNITUDES, v.y & MAGNITUDES)),
-                      __vmaxu2(v.z & MAGNITUDES, v.w & MAGNITUDES));
-    });
-    const u32 found = __reduce_max_sync(~0u, max(pair >> 16, pair & 0xffff));
+    for_each_piece<8>([&](u32, const uint4& v) { pair = largest_pair(pair, v); });
+    const u32 found = largest_in_warp(pair);
     asm volatile("{ .reg .pred p;" ELECT_ONE "@p red.shared.max.u32 [%0], %1; bar.sync 1, %2; }"
                  ::"r"(address(shared->largest + row)), "r"(found), "r"(threads) : "memory");
   }
 
-  INLINE float dynamic_scale() const {
-    const float scale = widen<BF16>(shared->largest[row]) * float(1.0 / (FP8 ? 448 : 127));
-    return scale < 1e-30f ? 1e-30f : scale;
-  }
+  INLINE float dynamic_scale() const { return scale_for(shared->largest[row]); }
 
   INLINE void quantize(char* to, float scale) const {
     const float factor = 1.0f / scale;

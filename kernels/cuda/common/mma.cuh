@@ -16,3 +16,15 @@ INLINE void mma(Acc* d, const u32* a, const u32* b) {
       : ACC(d[0]), ACC(d[1]), ACC(d[2]), ACC(d[3])
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
 }
+
+// The same for 16 of K, in bfloat16 if IS_BF16 and float16 otherwise.
+template <bool IS_BF16>
+INLINE void mma_16_bits(float* d, const u32* a, const u32* b) {
+#define MMA_16_BITS(TYPE)                                                                        \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." TYPE "." TYPE ".f32 "                             \
+      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                          \
+      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                                           \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
+  if constexpr (IS_BF16) MMA_16_BITS("bf16");
+  else MMA_16_BITS("f16");
+}

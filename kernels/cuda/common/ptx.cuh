@@ -44,6 +44,7 @@ INLINE void cp_async_4_if(bool condition, u32 to, const void* from) {
 }
 
 INLINE void prefetch(const void* from) { asm volatile("prefetch.global.L1 [%0];" ::"l"(from)); }
+INLINE void prefetch_to_l2(const void* from) { asm volatile("prefetch.global.L2 [%0];" ::"l"(from)); }
 
 INLINE int bits(int x) { return x; }
 INLINE int bits(float x) { return __float_as_int(x + 0.0f); }  // a mere move makes ptxas serialize the MMAs

@@ -10,7 +10,16 @@ import torch
 
 from tests.support import kernels as k
 from vllm_w4a8.kernels import ops, reference
-from vllm_w4a8.kernels.moe import Activation, Adapter, Epilogue, MoECall, RouterLogits, Scoring, TopK
+from vllm_w4a8.kernels.moe import (
+    Activation,
+    Adapter,
+    Epilogue,
+    MoECall,
+    RouterLogits,
+    Scoring,
+    SharedExpert,
+    TopK,
+)
 from vllm_w4a8.kernels.runtime import launch_cache
 from vllm_w4a8.kernels.runtime.device import capability
 from vllm_w4a8.kernels.weights import InputMap, KernelWeight
@@ -98,6 +107,7 @@ def full_call(routing):
     weight = KernelWeight(aligned(), aligned(), aligned(), k.weight_format(2, 64, 128, "triton"))
     tensors = ("x", "x_scale", "out", "expert_map", "input_scale", "down_input_scale", "scratch")
     tensors += ("gate_up_bias", "down_bias")
+    shared = ("gate_up", "down", "gate_up_scales", "down_scales", "gate", "unquantized")
     return MoECall(
         **{name: aligned() for name in tensors},
         gate_up=weight,
@@ -106,6 +116,7 @@ def full_call(routing):
         input_map=InputMap(aligned(), aligned()),
         activation=Activation(limit=7.0, up_cap=2.0),
         epilogue=Epilogue(down_pre_quant_scale=aligned()),
+        shared=SharedExpert(**{name: aligned() for name in shared}),
     )
 
 

@@ -166,10 +166,18 @@ def of_warp(name, modifiers):
     return _transpose, [U32]
 
 
-def mma(fp8, a, b, sums):
-    """m16n8k32. Lane 4 g + t holds rows g and g + 8 of `a` and of the sums, and column g of `b`."""
+_FACTORS = {
+    "s8": lambda raw: raw.view(np.int8),
+    "e4m3": lambda raw: E4M3[raw],
+    "f16": _halves,
+    "bf16": lambda raw: (raw.view(np.uint16).astype(U32) << 16).view(np.float32),
+}
+
+
+def mma(kind, a, b, sums):
+    """m16n8 by 32 bytes. Lane 4 g + t holds rows g and g + 8 of `a` and of the sums, and column g of `b`."""
     left = np.stack(a).view(np.uint8).reshape(2, 2, 8, 16).transpose(1, 2, 0, 3).reshape(16, 32)
     right = np.stack(b).view(np.uint8).reshape(2, 8, 16).transpose(0, 2, 1).reshape(32, 8)
-    left, right = (E4M3[x] if fp8 else x.view(np.int8).astype(float) for x in (left, right))
-    products = (left @ right).reshape(2, 8, 4, 2).transpose(0, 3, 1, 2).reshape(4, 32)
+    left, right = (_FACTORS[kind](np.ascontiguousarray(x)).astype(float) for x in (left, right.T))
+    products = (left @ right.T).reshape(2, 8, 4, 2).transpose(0, 3, 1, 2).reshape(4, 32)
     return (products + np.stack(sums)).astype(sums[0].dtype)

@@ -163,7 +163,8 @@ def _ldmatrix(statement, operands):
 
 
 def _mma(statement, operands):
-    assert statement.modifiers[2:5] == ("m16n8k32", "row", "col")
+    factors = statement.modifiers[-2]
+    assert statement.modifiers[2:5] == ("m16n8k16" if "16" in factors else "m16n8k32", "row", "col")
     kind, (results, *given) = TYPES[statement.modifiers[-1]], map(_elements, statement.operands)
     writers = [operands.writer(name) for name in results]
     groups = [
@@ -172,7 +173,7 @@ def _mma(statement, operands):
     ]
 
     def run(warp, lanes):
-        sums = arithmetic.mma(kind.kind == "f", *([read(warp) for read in group] for group in groups))
+        sums = arithmetic.mma(factors, *([read(warp) for read in group] for group in groups))
         for write, values in zip(writers, sums, strict=True):
             write(warp, None, values)
 
