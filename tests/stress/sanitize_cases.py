@@ -34,7 +34,7 @@ from vllm_w4a8.kernels.moe import (
     scratch,
 )
 from vllm_w4a8.kernels.quant_types import FP4, INT4, Element
-from vllm_w4a8.kernels.runtime.device import capability
+from vllm_w4a8.kernels.runtime.device import capability, shared_bytes
 from vllm_w4a8.kernels.triton import gptq, norm_quant
 from vllm_w4a8.kernels.tuning.plans import Plan
 from vllm_w4a8.kernels.tuning.tiles import Tile
@@ -75,6 +75,8 @@ def _apart(memory: Tensor, *parts: scratch.Part) -> Iterator[Tensor]:
 def _run_moe(x: Tensor, weights: Any, routing: Routing, plan: Plan | None, **given: Any) -> Tensor:
     out, scale = x.new_empty(len(x), weights[1].format.n), None
     if given.pop("hoisted", False):
+        if "shared" in given:
+            given["shared"] = replace(given["shared"], unquantized=x)
         x, scale = ops.quantize(x, weights[0].format.activation.element.dtype, given.pop("input_scale", None))
     call = k.moe_call(x, weights, routing, out, x_scale=scale, **given)
     if plan is None:
@@ -101,8 +103,12 @@ def _moe(
     biased: bool = False,
     scoring: Scoring | None = None,
     choice_bias: torch.dtype | None = None,
+    shared: torch.dtype | None = None,
 ) -> Call:
-    """`route` is the type of the ids, some of which name no expert, or of the logits."""
+    """`route` is the type of the ids, some of which name no expert, or of the logits.
+
+    `shared` is that of a shared expert's weights.
+    """
     (count, hidden, width), tokens, backend = shape, tokens or 2 * tile.m + 3, k.backend_of(tile)
     n = width * (1 + activation.gated)
     weights = (
@@ -122,6 +128,9 @@ def _moe(
         ids = reference.top_k(RouterLogits(_random(tokens, known), top_k, True)).ids.to(route).contiguous()
         ids[::5, -1], ids[3::7, 0] = -1, known
         routing = TopK(ids, _positive(tokens, top_k))
+    if shared:
+        gate = _random(1, hidden) / hidden**0.5 if tokens % 2 else None
+        given["shared"] = k.random_shared_expert(hidden, 176, shared, gate=gate)
     if mapped:
         given["expert_map"] = _order(1, known, 2)[0]
     if static:
@@ -192,6 +201,12 @@ def _router(dtype: torch.dtype, width: int, static: bool) -> Call:
     norm = _random(5, width), residual, _random(width), 1e-6, static, dtype
     router, bias = (_random(13, width), _random(13)) if static else (_random(13, width).float(), None)
     return partial(ops.rms_norm_route, *norm, router, scale, router_bias=bias)
+
+
+def _biased_router(dtype: torch.dtype) -> Call:
+    norm = _random(5, 2897), _random(5, 2897), _random(2897), 1e-6, False, k.INT8
+    router, bias = _random(13, 2897, dtype=dtype), _random(13, dtype=dtype)
+    return partial(ops.rms_norm_route, *norm, router, router_bias=bias, logits_dtype=torch.float32)
 
 
 def _norm_in_blocks() -> Call:
@@ -280,6 +295,12 @@ def _cuda_cases(dtypes: list[torch.dtype]) -> Cases:
             yield f"{name}, static", static
     for fp4, activation in ("mxfp4", k.OAI), ("nvfp4", k.RELU2):
         yield f"decode {fp4}, biased", partial(few, group=fp4, activation=activation, biased=True, tokens=6)
+    most = 8 if shared_bytes(capability(k.DEVICE)) > 2**17 else 4  # tokens that fit with a shared expert
+    for dtype, shared in (k.INT8, k.MODEL), *zip(dtypes, dtypes, strict=True):
+        for tokens in 1, 3, most:
+            fused = partial(few, dtype, 64, shared=shared, hoisted=shared == dtype or tokens > 1)
+            routing = dict(top_k=6, route=k.MODEL) if tokens != 3 else dict(mapped=True)
+            yield f"decode {tokens} tokens, shared {shared}", partial(fused, tokens=tokens, **routing)
     for tokens, hoisted in (1, False), (2, True), (3, True), (7, False):
         yield f"GEMV of {tokens} tokens", partial(_gemv, tokens, hoisted)
 
@@ -294,6 +315,8 @@ def _triton_cases(dtypes: list[torch.dtype]) -> Cases:
         yield f"static norm {dtype}", partial(_norm, dtype, 40, True)
         yield f"norm and router {dtype}", partial(_router, dtype, 2897, False)
         yield f"static norm and router {dtype}", partial(_router, dtype, 40, True)
+    for dtype in k.MODEL, torch.float32:
+        yield f"norm and biased router in {dtype}", partial(_biased_router, dtype)
     for fp4 in k.FP4_TYPES:
         yield f"exact scales {fp4}", partial(_dense, tile, k.INT8, fp4, (33, 171), uneven=True)
     if k.FP8 in dtypes:
@@ -317,7 +340,7 @@ def _digest(call: Call) -> str:
     result, digest = call(), hashlib.sha256()
     for tensor in result if isinstance(result, tuple) else (result,):
         if tensor is not None:
-            digest.update(tensor.cpu().view(torch.uint8).numpy().tobytes())
+            digest.update(tensor.cpu().contiguous().view(torch.uint8).numpy().tobytes())
     return digest.hexdigest()[:12]
 
 
