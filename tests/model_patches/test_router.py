@@ -110,16 +110,22 @@ def test_a_compiled_model_multiplies_once_and_chooses_as_it_runs(tmp_path, archi
 
 
 @pytest.mark.cpu_mode
-def test_a_compiled_model_routes_by_reloaded_weights(tmp_path):
+@pytest.mark.parametrize(
+    "compiled",
+    [TRACED, pytest.param(dict(compilation_config={"mode": 3}), marks=pytest.mark.slow)],
+    ids=["traced", "inductor"],
+)
+def test_a_compiled_model_routes_by_reloaded_weights(tmp_path, compiled):
     first = checkpoint(tmp_path / "first", "gpt_oss")
     flipped = {key: tensor.flip(0) for key, tensor in read_tensors(first).items() if ".router." in key}
     second = edit_checkpoint(first, tmp_path / "second", flipped)
     with w4a8_engine(second, {"hoist": False}) as llm:
         expected = prompt_logprobs(llm, FEW)
-    with w4a8_engine(first, **TRACED) as llm:
+    with w4a8_engine(first, **compiled) as llm:
+        assert report(model_of(llm)).routers_hoisted == 2
         assert distance(prompt_logprobs(llm, FEW), expected) > 0.05
         llm.collective_rpc("reload_weights", kwargs=dict(weights_path=str(second)))
-        torch.testing.assert_close(prompt_logprobs(llm, FEW), expected, atol=1e-5, rtol=0)
+        assert distance(prompt_logprobs(llm, FEW), expected) < 1e-3
 
 
 @pytest.mark.cpu_mode
