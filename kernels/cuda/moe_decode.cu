@@ -44,7 +44,7 @@ extern "C" __global__ __launch_bounds__(512, 2) void moe_decode(const __grid_con
   if (threadIdx.x == 0) shared->largest[0] = 0;
   __syncthreads();
   pdl_wait();
-  if (threadIdx.x >= blockDim.x - 32) shared->experts[threadIdx.x % 32] = local_choice(p, token).id;
+  if (warp_number() == blockDim.x / 32 - 1) shared->experts[threadIdx.x % 32] = local_choice(p, token).id;
   if (threadIdx.x < readers) {
     IF_SHARED(shared_expert.request_inputs(readers));
     if (!p.row_scales) rows.measure();
@@ -79,7 +79,7 @@ extern "C" __global__ __launch_bounds__(512, 2) void moe_decode(const __grid_con
   InputRows<CHOICES> rows(p.x + i64(part.out_row) * p.x_stride, blockDim.x);
   Gemv gemv(p, part);
   IF_SHARED(SharedExpert shared_expert(p, part));
-  if (threadIdx.x < 32) {
+  if (warp_number() == 0) {
     const Choice choice = local_choice(p, part.out_row);
     shared->experts[threadIdx.x] = choice.id;
     shared->factors[threadIdx.x] = BIASED && choice.id < 0 ? 0 : choice.weight;

@@ -55,7 +55,7 @@ struct Partition {
   INLINE Partition(const Params& p) : p(p), out_row(blockIdx.x % p.m) {
     const u32 index = blockIdx.x / p.m, count = (gridDim.x - out_row + p.m - 1) / p.m;
     first = index * FRAGS_N / count, frags = (index + 1) * FRAGS_N / count - first;
-    const u32 warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
+    const u32 warp = warp_number();
     choice = warp % CHOICES, warp_n = warp / CHOICES % p.warps_n, warp_k = warp / CHOICES / p.warps_n;
     thread = warp / CHOICES * 32 + threadIdx.x % 32;
   }

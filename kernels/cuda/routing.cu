@@ -31,7 +31,7 @@ INLINE void store_choices(const Params& p, int token, int* ids, float* weights) 
 
 extern "C" __global__ void top_k(const __grid_constant__ Params p) {
   pdl_wait_and_launch_dependents();
-  const int token = (blockIdx.x * blockDim.x + threadIdx.x) / 32;
+  const int token = blockIdx.x * (blockDim.x / 32) + warp_number();
   if (token < p.tokens) store_choices(p, token, p.ids, p.weights);
 }
 
@@ -63,7 +63,7 @@ extern "C" __global__ __launch_bounds__(1024) void sort(const __grid_constant__ 
   if (p.after_top_k) pdl_launch_dependents();
   pdl_wait_and_launch_dependents();
   if (p.logits)
-    for (int token = thread / 32; token < p.tokens; token += blockDim.x / 32)
+    for (int token = warp_number(); token < p.tokens; token += blockDim.x / 32)
       store_choices(p, token, chosen_ids, chosen_weights);
   __syncthreads();
 

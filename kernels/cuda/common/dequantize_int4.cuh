@@ -42,9 +42,11 @@ struct Dequantizer {
 
   Dequantizer() = default;
   INLINE Dequantizer(int words, bool second) {
-    const int word = second ? words >> 16 : short(words);
-    multiplier = word >> 4, sixteen_times = word & ~15;
-    offsets = prmt(136 - (word & 15) * sixteen_times, 0, 0x1010);
+    multiplier = (second ? words : words << 16) >> 20, sixteen_times = 16 * multiplier;
+    const u32 zero = (second ? words >> 16 : words) & 15;
+    u32 minus_zeros;  // opaque, or the compiler moves these products to the busy integer unit
+    asm("mul.lo.u32 %0, %1, -0x00100010;" : "=r"(minus_zeros) : "r"(zero));
+    offsets = minus_zeros * multiplier + 0x00880088;
   }
 
   template <int HIGH>

@@ -8,6 +8,9 @@ using i64 = long long;
 
 INLINE u32 address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
 
+// The compiler then knows that a whole warp has the same number, and so branches on it together.
+INLINE u32 warp_number() { return __shfl_sync(~0u, threadIdx.x / 32, 0); }
+
 INLINE u64 cache_policy(bool read_once) {
   u64 first, normal;
   asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(first));

@@ -9,8 +9,10 @@ INLINE u32 quantize_four(u32 low, u32 high, float factor) {
     asm("{ .reg .b16 a, b; cvt.rn.satfinite.e4m3x2.f32 a, %2, %1; cvt.rn.satfinite.e4m3x2.f32 b, %4, %3;"
         "mov.b32 %0, {a, b}; }" : "=r"(bytes) : "f"(v[0]), "f"(v[1]), "f"(v[2]), "f"(v[3]));
   } else {
+    u32 whole[4];  // adding 1.5 * 2^23 rounds into the low byte, at eight times the rate of a conversion
 #pragma unroll
-    for (int i = 0; i < 4; ++i) bytes |= (__float2int_rn(fminf(fmaxf(v[i], -127.0f), 127.0f)) & 255) << 8 * i;
+    for (int i = 0; i < 4; ++i) whole[i] = __float_as_uint(fminf(fmaxf(v[i], -127.0f), 127.0f) + 12582912.0f);
+    bytes = prmt(prmt(whole[0], whole[1], 0x40), prmt(whole[2], whole[3], 0x40), 0x5410);
   }
   return bytes;
 }

@@ -9,6 +9,13 @@ INLINE float load_float(const char* row, int expert) {
 
 INLINE float load_logit(const char* row, int expert) { return load_float<LOGIT_BYTES, LOGIT_BF16>(row, expert); }
 
+// This lane's expert number i. Past the router's last, it is that one again.
+template <class Router>
+INLINE int expert_of(const Router& r, int i) {
+  const int id = 32 * i + threadIdx.x % 32;
+  return i + 1 < PER_LANE ? id : min(id, r.router_experts - 1);
+}
+
 constexpr bool NARROW = PLAIN && LOGIT_BYTES == 2;  // then a key has ten spare bits, for the id
 
 // Floats as unsigned integers in the same order, and back.
@@ -87,13 +94,11 @@ INLINE Share choose_from(const Router& r, const char* row, const float (&logits)
 // One warp's job. Lane j gets the token's choice j.
 template <class Router>
 INLINE Choice choose(const Router& r, int token) {
-  const int lane = threadIdx.x % 32;
   const bool skipped = r.padding && __ldcg(reinterpret_cast<const char*>(r.padding) + token);
   const char* row = r.logits + i64(token) * r.logit_stride * LOGIT_BYTES;
   float logits[PER_LANE];
 #pragma unroll
-  for (int i = 0; i < PER_LANE; ++i)
-    logits[i] = load_logit(row, min(32 * i + lane, r.router_experts - 1)) + 0.0f;  // no -0
+  for (int i = 0; i < PER_LANE; ++i) logits[i] = load_logit(row, expert_of(r, i)) + 0.0f;  // no -0
   const Share chosen = choose_from(r, row, logits);
   return {skipped ? -1 : int(chosen.id), chosen.share / chosen.total};
 }

@@ -3,7 +3,13 @@
 
 enum Score { SOFTMAX, SIGMOID, SQRT_SOFTPLUS };  // in the order of `SCORES` in moe/routing.py
 
-// From one of a token's logits to its score. Near ties decide the experts, so nothing here is approximate.
+INLINE float reciprocal(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+// From one of a token's logits to its score, within a few of float32's last bits. No step branches, as an exact
+// division or root would: a lane's scores must overlap.
 struct Scorer {
   float largest, total = 0;  // for softmax
 
@@ -19,9 +25,16 @@ struct Scorer {
   }
 
   INLINE float operator()(float logit) const {
-    if constexpr (SCORE == SOFTMAX) return expf(logit - largest) / total;
-    else if constexpr (SCORE == SIGMOID) return 1 / (1 + expf(-logit));
-    else return sqrtf(logit > 20 ? logit : log1pf(expf(logit)));
+    if constexpr (SCORE == SOFTMAX) return expf(logit - largest) * reciprocal(total);
+    if constexpr (SCORE == SIGMOID) return reciprocal(1 + expf(-logit));
+    // For x up to 1, log(1 + x) = 2 artanh(z) with z = x / (2 + x), whose series is quick.
+    const float x = expf(-fabsf(logit)), z = x * reciprocal(2 + x);
+    float series = 2.0f / 13;
+#pragma unroll
+    for (int n = 11; n > 0; n -= 2) series = fmaf(series, z * z, 2.0f / n);
+    float score = fmaf(series, z, fmaxf(logit, 0));
+    asm("sqrt.approx.ftz.f32 %0, %0;" : "+f"(score));
+    return score;
   }
 };
 
@@ -37,8 +50,8 @@ INLINE u32 group_key(const u32 (&keys)[PER_LANE], u32 group) {
   }
   const u32 best = __reduce_max_sync(~0u, first);
   if constexpr (CHOICE_BIAS_BYTES > 0) {
-    const bool holds_best = lane == __reduce_min_sync(~0u, first == best ? lane : 32);
-    return to_key(from_key(best) + from_key(__reduce_max_sync(~0u, holds_best ? second : first)));
+    const bool tied = __popc(__ballot_sync(~0u, first == best)) > 1;
+    return to_key(from_key(best) + from_key(__reduce_max_sync(~0u, first == best && !tied ? second : first)));
   } else {
     return best;
   }
@@ -47,15 +60,12 @@ INLINE u32 group_key(const u32 (&keys)[PER_LANE], u32 group) {
 // Clears the keys outside the TOP_GROUPS best groups. Lane g finds the rank of group g.
 INLINE void keep_top_groups(u32 (&keys)[PER_LANE]) {
   const u32 lane = threadIdx.x % 32;
-  u32 mine = 0, rank = 0;
+  u32 all[GROUPS], mine = 0, rank = 0;
 #pragma unroll
   for (u32 group = 0; group < GROUPS; ++group)
-    if (const u32 key = group_key(keys, group); group == lane) mine = key;
+    if (all[group] = group_key(keys, group); group == lane) mine = all[group];
 #pragma unroll
-  for (u32 group = 0; group < GROUPS; ++group) {
-    const u32 other = __shfl_sync(~0u, mine, group);
-    rank += other > mine || (other == mine && group < lane);
-  }
+  for (u32 group = 0; group < GROUPS; ++group) rank += group < lane ? all[group] >= mine : all[group] > mine;
   const u32 kept = __ballot_sync(~0u, rank < TOP_GROUPS);
 #pragma unroll
   for (int i = 0; i < PER_LANE; ++i)
@@ -65,16 +75,16 @@ INLINE void keep_top_groups(u32 (&keys)[PER_LANE]) {
 template <class Router>
 INLINE Share choose_from(const Router& r, const char* row, const float (&logits)[PER_LANE]) {
   const int lane = threadIdx.x % 32;
+  float biases[PER_LANE] = {};
+  if constexpr (CHOICE_BIAS_BYTES > 0)
+#pragma unroll
+    for (int i = 0; i < PER_LANE; ++i)
+      biases[i] = load_float<CHOICE_BIAS_BYTES, CHOICE_BIAS_BF16>(r.choice_bias, expert_of(r, i));
   const Scorer score(logits, r.router_experts);
   u32 keys[PER_LANE];
 #pragma unroll
-  for (int i = 0; i < PER_LANE; ++i) {
-    const int id = 32 * i + lane;
-    float bias = 0;
-    if constexpr (CHOICE_BIAS_BYTES > 0)
-      bias = load_float<CHOICE_BIAS_BYTES, CHOICE_BIAS_BF16>(r.choice_bias, min(id, r.router_experts - 1));
-    keys[i] = id < r.router_experts ? to_key(score(logits[i]) + bias) : 0;
-  }
+  for (int i = 0; i < PER_LANE; ++i) keys[i] = to_key(score(logits[i]) + biases[i]);
+  if (32 * (PER_LANE - 1) + lane >= r.router_experts) keys[PER_LANE - 1] = 0;
   if constexpr (TOP_GROUPS < GROUPS) keep_top_groups(keys);
   const u32 id = take_largest(keys, r.top_k).id;
   const float mine = lane < r.top_k ? score(load_logit(row, id)) : 0;  // keeping every score would spill registers

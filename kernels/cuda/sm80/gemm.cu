@@ -92,9 +92,12 @@ extern "C" __global__ __launch_bounds__(THREADS, CTAS_PER_SM) void gemm(const __
       __syncthreads();  // this stage is whole, and the one before is free
       if (step == 0) rows = header.work.rows;
       if (rows == 0) return;
-      fetcher.fetch((stage ? stage : STAGES) - 1);
+      // Warps leave their MMAs at different times, so copies issued afterwards overlap with another's. That leaves the
+      // copies one step less, which two stages cannot spare.
+      if (STAGES == 2) fetcher.fetch((stage ? stage : STAGES) - 1);
       if (SPLIT_K == 1 || first_column(step) < p.k)
         multiply_rows<16, TILE_M>(rows, acc, shared->stages[stage][own_set()], warp, lane);
+      if (STAGES > 2) fetcher.fetch((stage ? stage : STAGES) - 1);
       stage = next_in_ring(stage);
     } while (++step < count_steps(p));
     if (SPLIT_K > 1 && !reduce_split_k(acc)) continue;

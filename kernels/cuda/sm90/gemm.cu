@@ -42,7 +42,7 @@ INLINE bool reduce_split_k(Accumulators& acc) {
 }
 
 INLINE void consume(const Params& p, Pipeline pipeline, int steps) {
-  const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), lane = threadIdx.x % 32;
+  const int warp = warp_number(), lane = threadIdx.x % 32;
   Accumulators acc = {};
   for_each_tile(p, [&](const WorkTile& work) {
     Weights weights(warp, lane);
@@ -68,7 +68,7 @@ extern "C" __global__
 __cluster_dims__(SPLIT_K, 1, 1)
 #endif
 __launch_bounds__(THREADS, CTAS_PER_SM) void gemm(const __grid_constant__ Params p) {
-  const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
+  const int warp = warp_number();
   const KSteps steps(p);
   if (threadIdx.x < STAGES) {
     if (address(shared) % 1024) __trap();

@@ -34,6 +34,7 @@ _PLAIN = {
     "abs": np.abs,
     "min": np.fmin,
     "max": np.fmax,
+    "popc": np.bitwise_count,
     "sqrt": np.sqrt,
     "rcp": np.reciprocal,
     "ex2": np.exp2,
