@@ -14,7 +14,8 @@ _ALL: dict[str, Backend] = {**ON_GPU, REFERENCE.name: REFERENCE}
 
 def for_capability(capability: int) -> GpuBackend:
     """The default back end for a card, such as 90. Of ours, only Triton has 10.x's and 11.x's own MMA."""
-    return {8: AMPERE, 9: HOPPER, 12: AMPERE}.get(capability // 10, TRITON)
+    by_major: dict[int, GpuBackend] = {8: AMPERE, 9: HOPPER, 12: AMPERE}
+    return by_major.get(capability // 10, TRITON)
 
 
 def of(form: WeightFormat) -> Backend:

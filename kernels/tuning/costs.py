@@ -8,6 +8,9 @@ from ..utils import ceil_div
 from ..weights import BLOCK_K, LayerFormats, WeightFormat
 from .tiles import Tile
 
+_DECODE_ISSUE, _TILED_ISSUE = 0.6, 0.8  # warp tiles in the time that their instructions alone would take
+_REPEATS = 0.6  # the share of an expert's further slots that read it from memory again
+
 
 @dataclass(frozen=True, kw_only=True)
 class GemmCosts:
@@ -46,22 +49,34 @@ def visited_experts(tokens: int, top_k: int, experts: int) -> float:
     return experts * (1 - (1 - min(top_k / experts, 1)) ** tokens)
 
 
-@dataclass(frozen=True, kw_only=True)
-class DecodeCosts:
-    """Rates are one multiprocessor's warp tiles (16 weight rows by a step) in a microsecond."""
+def warp_tile_instructions(form: WeightFormat) -> int:
+    """For 16 weight rows by a step, as counted in the decode kernels' machine code."""
+    fp4, fp8 = form.weight.element.floating, form.activation.element.floating
+    if fp4:
+        return (68 if fp8 else 82) + (68 if fp8 else 46) * form.scale_words
+    return (213 if fp8 else 150) + (41 if fp8 else 12) * form.scale_words
 
-    decode_rate: float
-    tiled_rate: float
-    launches: float  # microseconds, of those that the decode kernels save
 
-    def decode_is_faster(self, tokens: int, top_k: int, routed: int, layer: LayerFormats, card: Card) -> bool:
-        """The decode kernels give every (token, choice) slot the same share of the chip."""
-        visited = visited_experts(tokens, top_k, routed) * layer[0].experts / routed
-        warp_tiles = (
-            sum(form.n / 16 * (form.padded_k / BLOCK_K + 0.6) for form in layer) / card.multiprocessors
-        )
-        fetching = (
-            sum(form.packed_bytes / form.experts for form in layer) / card.bytes_per_microsecond / 0.875
-        )
-        tiled = visited * max(fetching, warp_tiles / self.tiled_rate) + self.launches
-        return tokens <= 16 and tokens * top_k * warp_tiles / self.decode_rate < tiled
+def decode_is_faster(
+    tokens: int, top_k: int, routed: int, layer: LayerFormats, card: Card, spared: float
+) -> bool:
+    """Than tiles, whose further launches take `spared` microseconds.
+
+    The decode kernels dequantize an expert for each (token, choice) slot, and find only some repeats in L2.
+    """
+    slots, local = tokens * top_k, layer[0].experts / routed
+    visited, processors = visited_experts(tokens, top_k, routed), card.multiprocessors
+    fetching = local * sum(f.packed_bytes / f.experts for f in layer) / card.bytes_per_microsecond / 0.875
+    first, second = (  # at one instruction a clock on each of a multiprocessor's four schedulers
+        f.n
+        / 16
+        * (f.padded_k / BLOCK_K + 0.6)
+        * warp_tile_instructions(f)
+        / (4 * processors * card.megahertz)
+        for f in layer
+    )
+    shares = processors / max(processors // slots, 1) * ceil_div(slots, processors)  # a slot has whole blocks
+    decode = max(
+        (shares * first + slots * second) / _DECODE_ISSUE, (visited + _REPEATS * (slots - visited)) * fetching
+    )
+    return tokens <= 16 and decode < visited * max(fetching, local * (first + second) / _TILED_ISSUE) + spared

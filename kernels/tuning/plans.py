@@ -56,8 +56,6 @@ def estimate(m: int, layer: LayerFormats, card: Card) -> Plan:
     wanted = backends.on_gpu(layer[0]).wanted_tile_m(each)
     sizes = [sorted({tile.m for tile in candidates(form)}) for form in layer]
     most = min(next((size for size in options if size >= wanted), options[-1]) for options in sizes)
-    if most > 64:  # beyond this only the tile with the largest M has as large an N, and so spares L2 as much
-        most = min(options[-1] for options in sizes)
     tiles = visited * math.ceil(each / most)
 
     def best(form: WeightFormat) -> Tile:

@@ -1,6 +1,7 @@
 """Tiles and heuristics of the Ampere back end.
 
-Its costs are clocks of one multiprocessor, from instruction counts and datasheets. None is fitted to timings.
+Its costs are clocks of one multiprocessor, at the card's own rates. Which of them add up and which overlap is
+as an H100 runs this code.
 """
 
 import functools
@@ -9,7 +10,7 @@ import math
 from ..runtime.device import Card, shared_bytes
 from ..utils import ceil_div
 from ..weights import BLOCK_K, LayerFormats, WeightFormat
-from .costs import DecodeCosts
+from . import costs
 from .tiles import AmpereTile
 
 TILES = (
@@ -30,12 +31,7 @@ _MEMORY_LATENCY = 800
 _STEP_LATENCY = 250  # from the barrier to the first MMA
 _TILE_LATENCY = 800  # of finding a tile's rows, and of its epilogue
 _L2_OVER_MEMORY = 2.5  # in bandwidth
-_LAUNCH_MICROSECONDS = 3  # of a small kernel, with no overlap
-
-
-def _dequantizing(form: WeightFormat) -> int:
-    """For a warp tile: 16 weight rows by a step."""
-    return 70 if form.activation.element.floating else 45
+_LAUNCH_MICROSECONDS = 3.25  # of a small kernel, with no overlap
 
 
 def microseconds(tile: AmpereTile, tiles: float, rows: float, form: WeightFormat, card: Card) -> float:
@@ -49,10 +45,11 @@ def microseconds(tile: AmpereTile, tiles: float, rows: float, form: WeightFormat
     bandwidth = (
         _L2_OVER_MEMORY * card.bytes_per_microsecond / card.megahertz / min(blocks, card.multiprocessors)
     )
+    multiplying = tile.n * m * BLOCK_K / products
+    dequantizing = tile.n / 16 * costs.warp_tile_instructions(form) / 4
+    loading = tile.warps * m * BLOCK_K / 128  # each warp reads all tokens from shared memory
     step = _STEP_LATENCY / sets + max(
-        tile.n * m * BLOCK_K / products + tile.n / 16 * _dequantizing(form) / sets,
-        tile.n / 16 * _dequantizing(form),
-        (tile.warps * m * BLOCK_K + 2 * fetched) / 128,  # bytes of shared memory
+        multiplying + dequantizing + loading,
         fetched / bandwidth,
         _MEMORY_LATENCY / (tile.stages(*room) - 1) / sets,
     )
@@ -61,13 +58,10 @@ def microseconds(tile: AmpereTile, tiles: float, rows: float, form: WeightFormat
 
 
 def wanted_tile_m(mean_rows: float) -> float:
-    """A tile narrows to its rows, but a taller one has fewer stages."""
-    return 2 * mean_rows
+    """A tile narrows to its rows, but a taller one has fewer stages, and the tallest no second block."""
+    return min(max(2 * mean_rows, mean_rows + 13), 96) if mean_rows < 256 else math.inf
 
 
 @functools.lru_cache(maxsize=2**14)
 def decode_is_faster(tokens: int, top_k: int, routed: int, layer: LayerFormats, card: Card) -> bool:
-    """They save four launches. Each warp copies for itself there, which takes a third more instructions."""
-    rate = card.megahertz / _dequantizing(layer[0])
-    costs = DecodeCosts(decode_rate=0.75 * rate, tiled_rate=rate, launches=4 * _LAUNCH_MICROSECONDS)
-    return costs.decode_is_faster(tokens, top_k, routed, layer, card)
+    return costs.decode_is_faster(tokens, top_k, routed, layer, card, spared=4 * _LAUNCH_MICROSECONDS)

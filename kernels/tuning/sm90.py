@@ -1,11 +1,13 @@
 """Tiles and heuristics of the Hopper back end. The constants are an H100's."""
 
 import functools
+import math
 
 from ..gemm.problem import Gemm
 from ..runtime.device import Card
 from ..weights import LayerFormats, WeightFormat
-from .costs import DecodeCosts, GemmCosts
+from . import costs
+from .costs import GemmCosts
 from .tiles import HopperTile
 
 TILES = (
@@ -44,15 +46,16 @@ COSTS = GemmCosts(
 
 
 def wanted_tile_m(mean_rows: float) -> float:
-    """A tile narrows to its rows for free, so it leaves room for a popular expert."""
-    return 3.2 * mean_rows
+    """A tile narrows to its rows for free, so it leaves room for a popular expert.
+
+    Beyond 64 rows it is the tallest, which is as wide as any and spares L2 most.
+    """
+    return 3.2 * mean_rows if mean_rows <= 20 else math.inf
 
 
 @functools.lru_cache(maxsize=2**14)
 def decode_is_faster(tokens: int, top_k: int, routed: int, layer: LayerFormats, card: Card) -> bool:
-    fp8 = layer[0].activation.element.floating
-    costs = DecodeCosts(decode_rate=18.8 if fp8 else 29.4, tiled_rate=40, launches=9.5 if fp8 else 7)
-    return costs.decode_is_faster(tokens, top_k, routed, layer, card)
+    return costs.decode_is_faster(tokens, top_k, routed, layer, card, spared=8)
 
 
 def down_pass_n(slots: int, down: WeightFormat) -> int:
