@@ -20,13 +20,16 @@ DEVICE = "cuda" if ON_GPU else "cpu"
 CALLS = 8
 # Of the worst row. The largest in results/speed is 0.097, with FP8; a misplaced weight or token costs 1.
 TOLERANCE = 0.13
-_REPLAYS, _DISCARDED = 12, 2
+_DISCARDED, _LEAST, _MOST = 2, 3, 10  # replays
+_ENOUGH_MICROSECONDS = 30_000
 
 
 def microseconds(run: Callable[[], object]) -> float:
     """The median time of `run`, by the GPU's clock if there is one."""
-    times = []
-    for _ in range(_REPLAYS):
+    times: list[float] = []
+    for turn in range(_DISCARDED + _MOST):
+        if turn >= _DISCARDED + _LEAST and sum(times[_DISCARDED:]) > _ENOUGH_MICROSECONDS:
+            break
         if ON_GPU:
             start, stop = (torch.cuda.Event(enable_timing=True) for _ in range(2))
             start.record()
