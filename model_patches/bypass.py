@@ -11,6 +11,7 @@ from vllm.utils.torch_utils import LayerNameType, direct_register_custom_op
 from ..compat.internals import find_moe_runner, moe_op, replace_moe_op, run_moe
 from ..layers.moe import W4A8MoEMethod
 from ..layers.quant_activation import NormedActivation, attach
+from .shared_expert import run_summed
 
 
 def can_bypass(runner: MoERunner) -> bool:
@@ -58,8 +59,11 @@ def _enter(
     if normed is None:
         return bypass.stock_op(x, router_logits, shared_input, input_ids, layer_name, unpadded_width)
     from_norm = normed.unquantized, normed.data, normed.scale, normed.router_logits
-    outputs = torch.ops.w4a8.moe_forward(x, router_logits, shared_input, input_ids, *from_norm, layer_name)
-    return outputs[0] if shared_input is None else (outputs[0], outputs[1])
+    summed = runner.routed_experts.quant_method.shared is not None
+    outputs = torch.ops.w4a8.moe_forward(
+        x, router_logits, shared_input, input_ids, summed, *from_norm, layer_name
+    )
+    return outputs[0] if len(outputs) == 1 else (outputs[0], outputs[1])
 
 
 def _moe_forward(
@@ -67,6 +71,7 @@ def _moe_forward(
     router_logits: Tensor,
     shared_input: Tensor | None,
     input_ids: Tensor | None,
+    summed: bool,
     normed: Tensor,
     q: Tensor,
     scale: Tensor,
@@ -90,14 +95,20 @@ def _moe_forward(
 
     if shared_input is not None and not method.maps_inputs:  # a pre-quant scale is the routed experts' own
         shared_input = with_quantized(shared_input)
-    outputs = run_moe(runner, with_quantized(x), router_logits, shared_input, input_ids)
+    run: Any = run_summed if summed else run_moe
+    outputs = run(runner, with_quantized(x), router_logits, shared_input, input_ids)
     return list(outputs) if isinstance(outputs, tuple) else [outputs]
 
 
 def _moe_forward_fake(
-    x: Tensor, router_logits: Tensor, shared_input: Tensor | None, *rest: Any
+    x: Tensor,
+    router_logits: Tensor,
+    shared_input: Tensor | None,
+    input_ids: Tensor | None,
+    summed: bool,
+    *rest: Any,
 ) -> list[Tensor]:
-    return [torch.empty_like(rows) for rows in (shared_input, x) if rows is not None]
+    return [torch.empty_like(rows) for rows in (None if summed else shared_input, x) if rows is not None]
 
 
 _LIBRARY = torch.library.Library("w4a8", "FRAGMENT")

@@ -18,6 +18,7 @@ from .layers.head import byte_heads, float_heads
 from .layers.moe import W4A8MoEMethod
 from .model_patches.hoist import Unhoisted, norms_of
 from .model_patches.router import hoisted_router
+from .model_patches.shared_expert import shared_experts_of
 from .planning.layers import kind_of
 
 _HALF = 2  # bytes in a 16-bit float
@@ -48,6 +49,10 @@ class Report:
     moe_calls: int  # so far; replays of a CUDA graph are not counted
     moe_hand_overs: int  # the calls among them that received the norm's QuantizedActivation
     routers_hoisted: int = 0  # those whose logits come from a norm's op
+    shared_experts: int = 0  # those that a MoE layer's runner holds
+    shared_fused: int = 0  # those among them that run inside the decode kernels
+    shared_calls: int = 0  # the calls in which they did
+    why_unfused: tuple[str, ...] = ()
     why_unhoisted: tuple[str, ...] = ()
     outliers: tuple[Guard, ...] = ()
     bytes_to_spare: dict[str, int] = field(default_factory=dict)  # of each step's reads, by an option at 8
@@ -65,6 +70,11 @@ class Report:
         lines += [
             f'"{option}": 8 would spare each step {size / 2**30:.2f} GiB of reads' for option, size in spared
         ]
+        if self.shared_experts:
+            why = f" ({'; '.join(self.why_unfused)})" if self.why_unfused else ""
+            lines.append(
+                f"shared experts fused for a few tokens: {self.shared_fused} of {self.shared_experts}{why}"
+            )
         if self.routers_hoisted:
             lines.append(f"routers hoisted: {self.routers_hoisted}")
         why = f" ({'; '.join(self.why_unhoisted)})" if self.why_unhoisted else ""
@@ -110,7 +120,7 @@ def report(model: nn.Module) -> Report:
             held += weight_count(layer) * layer.params_dtype.itemsize
     experts = [method for method in methods_of(model) if isinstance(method, W4A8MoEMethod)]
     norms = list(norms_of(model).values())
-    heads = byte_heads(model)
+    shared, heads = shared_experts_of(model), byte_heads(model)
     copies = sum(head.values.nbytes + head.scales.nbytes for head in heads)
     by_kind = {kind.value: dict(schemes) for kind, schemes in layers.items() if schemes}
     return Report(
@@ -123,6 +133,10 @@ def report(model: nn.Module) -> Report:
         moe_calls=sum(method.calls for method in experts),
         moe_hand_overs=sum(method.hand_overs for method in experts),
         routers_hoisted=sum(hoisted_router(module) is not None for module in model.modules()),
+        shared_experts=len(shared),
+        shared_fused=shared.count(None),
+        shared_calls=sum(method.shared.calls for method in experts if method.shared),
+        why_unfused=tuple(reason.value for reason in dict.fromkeys(shared) if reason),
         why_unhoisted=tuple(reason.value for reason in dict.fromkeys(norms or [Unhoisted.UNKNOWN]) if reason),
         outliers=tuple(
             Guard(method.info.name, remedy.value, outlier.source, round(outlier.ratio, 1), outlier.in_scales)

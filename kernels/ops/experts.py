@@ -38,9 +38,12 @@ def shared_tokens(
     """The most tokens for which `moe` should get a shared expert, which may be none.
 
     The router has `routed` experts over all ranks. The call can have no input map and no epilogue.
+    The meta device stands for a card that is not at hand, and gets the most that any might.
     """
     if not backends.of(layer[0]).launches_kernels:
         return MAX_TOKENS
+    if device.type == "meta":
+        return MAX_TOKENS if all(backends.on_gpu(form).decode for form in layer) else 0
     fuses = (pipeline.fuses_shared(1 + n, top_k, routed, layer, shared, device) for n in range(MAX_TOKENS))
     return sum(takewhile(bool, fuses))
 

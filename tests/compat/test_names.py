@@ -29,6 +29,7 @@ SIGNATURES = {
     f"{_RUNNER}:_resolve_layer_name": "layer_name",
     f"{_RUNNER}:_moe_forward": f"{_OP_INPUTS}, layer_name, hidden_dim_unpadded",
     f"{_RUNNER}:MoERunner._forward_impl": f"self, {_OP_INPUTS}",
+    f"{_RUNNER}:MoERunner._maybe_apply_routed_scale_to_output": "self, shared_output, fused_output",
     f"{_MOE}:RoutedExperts._expert_routing_tables": "self",
     f"{_RELOAD}.layerwise:_place_kernel_tensors": "layer, info",
     f"{_LOADER}:DefaultModelLoader._prepare_weights": "self, model_name_or_path, subfolder, revision, "
@@ -43,6 +44,9 @@ USED_IN = {
     f"{_RELOAD}.direct:reloads_directly": "_ckpt_param_names",
     "vllm.lora.layers.utils:_get_lora_device": "ark_linear qweight",
     f"{_RUNNER}:MoERunner": "_replace_quant_method _forward_entry",
+    f"{_RUNNER}:MoERunner.forward": "_maybe_apply_routed_scale_to_output",
+    f"{_RUNNER}:MoERunner._forward_impl": "_shared_experts",
+    f"{_MOE}.runner.shared_experts:SharedExperts": "_layer",
     f"{_LAYERS}.fusion.quant_activation:get_input_quant_key": "_input_quant_key requires_unquantized_input",
     f"{_MODELS}.deepseek_v2": "_use_min_latency_gemm use_sequence_parallel_moe",
     f"{_MODELS}.qwen3_next": "use_attn_reduce_scatter_for_moe",
@@ -109,6 +113,7 @@ def attributes_read(tree):
 def our_own_names():
     names = {
         "gemv_or_cutlass",
+        "moe_summed",
         "reference_scaled_mm",
         "w13_values",
         "w2_values",

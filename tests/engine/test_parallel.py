@@ -2,10 +2,12 @@
 
 import json
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 import torch
 
+from tests.model_patches.test_architectures import write
 from tests.support.compressed import INT8_STATIC, edit_checkpoint, quantization_config, write_compressed
 from tests.support.engine import prompt_logprobs
 from tests.support.float_formats import EXPERTS, FP4_FORMATS, FP8_FORMATS, GPT_OSS, write_gpt_oss
@@ -24,22 +26,21 @@ COMMON = f"""
 """
 
 
+def _logprobs(server, prompt, max_tokens=2):
+    answer = server.post("/v1/completions", prompt=prompt, max_tokens=max_tokens, prompt_logprobs=VOCAB_SIZE)
+    rows = answer["choices"][0]["prompt_logprobs"][1:]
+    return torch.tensor([[row[str(token)]["logprob"] for token in range(VOCAB_SIZE)] for row in rows])
+
+
 def served(model, arguments, folder, runs):
     """Each prompt's log-probabilities, asked for at once so that every data-parallel rank gets some."""
     server = Server(model, (COMMON + arguments).split(), folder / "server.log", folder / "cache", 400)
-
-    def logprobs(prompt):
-        (choice,) = server.post("/v1/completions", prompt=prompt, max_tokens=2, prompt_logprobs=VOCAB_SIZE)[
-            "choices"
-        ]
-        rows = choice["prompt_logprobs"][1:]
-        return torch.tensor([[row[str(token)]["logprob"] for token in range(VOCAB_SIZE)] for row in rows])
 
     try:
         server.wait_until_up()
         assert all(runs in found for found in server.inspect()["layers"]["routed experts"])
         with ThreadPoolExecutor(len(PROMPTS)) as pool:
-            return torch.cat(list(pool.map(logprobs, PROMPTS)))
+            return torch.cat(list(pool.map(partial(_logprobs, server), PROMPTS)))
     finally:
         server.stop()
 
@@ -132,3 +133,20 @@ def test_gpt_oss_experts_on_the_ignore_list_are_cut_between_two_ranks(tmp_path):
     expected = torch.cat([reference_logprobs(load_reference(twin), prompt) for prompt in PROMPTS])
     arguments = '--tensor-parallel-size 2 --quantization-config {"ignore":["*.layers.0.*"]}'
     assert distance(served(model, arguments, tmp_path, ""), expected) < 0.015
+
+
+@pytest.mark.parametrize("more", ["", "--enable-expert-parallel"], ids=["tensor", "expert"])
+def test_a_fused_shared_expert_is_added_once_over_two_ranks(tmp_path, more):
+    """The short prompt's step fuses it. The long one, which starts alike, runs vLLM's."""
+    model = write(tmp_path / "model", "glm4_moe", routed_scaling_factor=2.5)
+    arguments = f"--tensor-parallel-size 2 {more}"
+    server = Server(model, (COMMON + arguments).split(), tmp_path / "server.log", tmp_path / "cache", 400)
+    try:
+        server.wait_until_up()
+        before = server.inspect()["shared_calls"]
+        short, long = (_logprobs(server, PROMPTS[0][:length], max_tokens=1) for length in (6, 48))
+        assert server.inspect()["shared_calls"] == before + 1
+    finally:
+        server.stop()
+    assert distance(short, long[:5]) < 1e-3
+    assert distance(long, in_one_process(model)[:47]) < 0.03

@@ -65,9 +65,45 @@ def find_moe_runner(layer_name: Any) -> Any:
 
 def run_moe(
     runner: Any, x: Tensor, router_logits: Tensor, shared_input: Tensor | None, input_ids: Tensor | None
-) -> Tensor | tuple[Tensor, Tensor]:
-    """The body of vLLM's MoE op: router, shared experts and routed experts."""
+) -> Any:
+    """The body of vLLM's MoE op. With a shared expert it gives two outputs, of which that one's is first."""
     return runner._forward_impl(x, router_logits, shared_input, input_ids)
+
+
+def run_routed_experts(runner: Any, x: Tensor, router_logits: Tensor, input_ids: Tensor | None) -> Tensor:
+    """The same, as if the runner had no shared expert."""
+    with overridden(runner, _shared_experts=None):
+        return runner._forward_impl(x, router_logits, None, input_ids)
+
+
+def shared_expert_of(runner: Any) -> nn.Module:
+    """The model's own module."""
+    return runner.shared_experts._layer
+
+
+def leave_summed_output_unscaled(runner: Any) -> None:
+    """For a runner whose op gives one output, which holds the shared expert's and the routed scale."""
+
+    def scale(shared: Tensor | None, routed: Tensor) -> Any:
+        if shared is None:
+            return None, routed
+        return type(runner)._maybe_apply_routed_scale_to_output(runner, shared, routed)
+
+    vars(runner)["_maybe_apply_routed_scale_to_output"] = scale
+
+
+@contextmanager
+def overridden(module: nn.Module, **attributes: Any) -> Iterator[None]:
+    """Meanwhile these hide the module's own attributes, children and methods."""
+    own = vars(module)
+    hidden = {name: own[name] for name in attributes if name in own}
+    own.update(attributes)
+    try:
+        yield
+    finally:
+        for name in attributes:
+            del own[name]
+        own.update(hidden)
 
 
 def forbid_weight_shortcut(linear: nn.Module) -> None:

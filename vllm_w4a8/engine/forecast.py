@@ -4,6 +4,7 @@ import traceback
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch import nn
 from vllm import EngineArgs
 from vllm.config import VllmConfig, set_current_vllm_config
@@ -15,6 +16,7 @@ from ..layers.base import W4A8Method
 from ..layers.select import Selector
 from ..layers.target import Target
 from ..model_patches.hoist import hoist_norms, norms_of
+from ..model_patches.shared_expert import fuse_shared_experts, shared_experts_of
 from ..planning.building import answered_by
 from ..planning.plan import Plan
 from ..report import Report, report, runs_of, weight_count
@@ -75,6 +77,9 @@ def _carry_out(config: VllmConfig, target: Target) -> Forecast:
             leaves = plan.checkpoint.modules.get(selector.planned[key].info.modules[0], {})
             assumptions |= dict.fromkeys(method.foresee(layer, leaves.keys()))
     round_heads(model, blueprint, plan.request.options, target)
+    fuse_shared_experts(model, config, torch.device("meta"))
+    if target.capability is not None and None in shared_experts_of(model):
+        assumptions["the decode kernels have room for the shared expert"] = None
     hoist_norms(model, config, plan.request.options)
     check_flag_acts(model, plan, blueprint)
     if not target.present and config.parallel_config.tensor_parallel_size > 1:

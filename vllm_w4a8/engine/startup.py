@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
 from torch import nn
 from vllm.config import ModelConfig, VllmConfig
 from vllm.distributed import is_local_first_rank
@@ -18,6 +19,7 @@ from ..layers.smoothed_lora import watch_adapters
 from ..layers.target import Target
 from ..loading.stream import Stream, Tensors
 from ..model_patches.hoist import hoist_norms
+from ..model_patches.shared_expert import fuse_shared_experts
 from ..planning.building import answered_by
 from ..planning.layers import expert_parameters
 from ..planning.plan import Plan, Request, plan_by_names, plan_checkpoint
@@ -127,6 +129,7 @@ class _Startup:
         check_no_probe_leftovers(model)
         round_heads(model, self.blueprint, plan.request.options, Target.here())
         check_experts_can_move(model)
+        fuse_shared_experts(model, self.config, torch.device(self.config.device_config.device_type))
         hoist_norms(model, self.config, plan.request.options)
         check_flag_acts(model, plan, self.blueprint)
         extend_compile_key(self.config, model, plan.request.options)

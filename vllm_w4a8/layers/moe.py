@@ -44,6 +44,7 @@ from ..loading.shard import Columns, Loaded, Staging, set_optional, set_paramete
 from ..planning.layers import LayerInfo, intermediate_size
 from .base import Settings, W4A8Method, kernel_weight
 from .moe_modular import W4A8Experts
+from .moe_shared import FusedShared
 from .moe_wide import dequantized, wide_config, wide_experts
 from .outliers import Outlier, Remedy, rescale_intermediate, row_sizes, with_bias
 from .quant_activation import attached
@@ -84,6 +85,7 @@ class W4A8MoEMethod(W4A8Method, FusedMoEMethodBase):
         self.spare_sms = create_sm_control_context(parallel).comm_sms if overlaps else 0  # for dispatch
         self.intermediate = Outlier()  # the worst in any expert's, if it `measures`
         self.expects_hand_over = False  # a hoisted norm feeds this layer
+        self.shared: FusedShared | None = None  # a shared expert that a few tokens' call computes too
         # Counted as Python runs, so a CUDA graph counts when it is captured and not when it is replayed.
         self.calls = self.hand_overs = 0
 
@@ -193,7 +195,7 @@ class W4A8MoEMethod(W4A8Method, FusedMoEMethodBase):
         return self._foresee_inputs(layer, reorders, leaves)
 
     def traced_facts(self) -> tuple[object, ...]:
-        return *super().traced_facts(), self.need_for_router, self.fused
+        return *super().traced_facts(), self.need_for_router, self.fused, self.shared is not None
 
     def _widen_matrices(self, layer: Any) -> None:
         for prefix, bias in (DOWN, "down_bias"), (GATE_UP, "gate_up_bias"):
@@ -325,7 +327,7 @@ class W4A8MoEMethod(W4A8Method, FusedMoEMethodBase):
     ) -> None:
         """Run the experts on the norm's quantized output if `x` carries it. Otherwise the op quantizes."""
         self.calls += 1
-        static, scale = self.scheme.activation.static, None
+        static, scale, unquantized = self.scheme.activation.static, None, x
         if (quantized := attached(x)) is not None:
             self.hand_overs += 1
             x, scale = quantized.data, quantized.scale
@@ -333,26 +335,27 @@ class W4A8MoEMethod(W4A8Method, FusedMoEMethodBase):
             warn_once(_LOST_HAND_OVER)
         mapped = self.maps_inputs and scale is None
         (gate_up, down), biased = self.weights(layer), self.moe.has_bias
-        ops.moe(
-            MoECall(
-                x=x,
-                x_scale=scale,
-                gate_up=gate_up,
-                down=down,
-                routing=routing,
-                out=out,
-                activation=self.activation,
-                gate_up_bias=layer.gate_up_bias if biased else None,
-                down_bias=layer.down_bias if biased else None,
-                expert_map=expert_map,
-                input_scale=layer.w13_input_scale if static and scale is None else None,
-                down_input_scale=layer.w2_expert_input_scales,
-                input_map=InputMap(layer.input_order, layer.input_factors) if mapped else None,
-                epilogue=None if self.fused else self._epilogue(layer, adapter),
-                spare_sms=self.spare_sms if self.spare_sms and dbo_enabled() else 0,
-                scratch=scratch,
-            )
+        call = MoECall(
+            x=x,
+            x_scale=scale,
+            gate_up=gate_up,
+            down=down,
+            routing=routing,
+            out=out,
+            activation=self.activation,
+            gate_up_bias=layer.gate_up_bias if biased else None,
+            down_bias=layer.down_bias if biased else None,
+            expert_map=expert_map,
+            input_scale=layer.w13_input_scale if static and scale is None else None,
+            down_input_scale=layer.w2_expert_input_scales,
+            input_map=InputMap(layer.input_order, layer.input_factors) if mapped else None,
+            epilogue=None if self.fused else self._epilogue(layer, adapter),
+            spare_sms=self.spare_sms if self.spare_sms and dbo_enabled() else 0,
+            scratch=scratch,
         )
+        if self.shared is not None:
+            self.shared.join(call, unquantized)
+        ops.moe(call)
 
     def _epilogue(self, layer: Any, adapter: Adapter | None) -> Epilogue:
         return Epilogue(

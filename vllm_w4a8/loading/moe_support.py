@@ -92,13 +92,18 @@ def routes_as_declared(runner: Any) -> bool:
     return stock and (is_plain(runner.routed_experts) or type(runner) is MoERunner)
 
 
+def moves_tokens(moe: Any) -> bool:
+    """Whether, by its `FusedMoEConfig`, a layer's experts get tokens of other ranks."""
+    all_to_all = moe.moe_parallel_config.use_all2all_kernels
+    return moe.dp_size > 1 or moe.pcp_size > 1 or moe.is_sequence_parallel or all_to_all
+
+
 def need_for_router(layer: RoutedExperts, config: VllmConfig) -> RouterNeed | None:
     """It does what no `Scoring` does, or others use its ids. See also `routes_as_declared`."""
     scoring = scoring_of(layer)
     # With neither groups nor a bias, vLLM drops the scale on a GPU.
     drops_scale = scoring.scale != 1 and not layer.use_grouped_topk and layer.e_score_correction_bias is None
     moe, parallel = layer.moe_config, layer.moe_config.moe_parallel_config
-    moved = moe.dp_size > 1 or moe.pcp_size > 1 or moe.is_sequence_parallel or parallel.use_all2all_kernels
     return _first(
         {
             RouterNeed.CUSTOM: layer.custom_routing_function is not None
@@ -107,7 +112,7 @@ def need_for_router(layer: RoutedExperts, config: VllmConfig) -> RouterNeed | No
             RouterNeed.HASH: moe.has_hash_routing,
             RouterNeed.UNCLEAR: drops_scale or not scoring.suits(moe.num_logical_experts, layer.top_k),
             RouterNeed.SIMULATED: envs.VLLM_MOE_ROUTING_SIMULATION_STRATEGY,
-            RouterNeed.DISPATCH: moved,
+            RouterNeed.DISPATCH: moves_tokens(moe),
             RouterNeed.BALANCING: parallel.enable_eplb,
             RouterNeed.LORA: moe.is_lora_enabled,
             RouterNeed.RETURNED: config.aux_output_config.enable_return_routed_experts,

@@ -97,6 +97,17 @@ def test_bfloat16_and_float16_alike(monkeypatch, backend):
     check(layer, x, layer.inputs(2)[2], shared, handed_over=True)
 
 
+@quick_backends
+def test_a_large_batch_can_load_what_a_few_tokens_need(backend):
+    layer, shared = k.Layer(backend, hidden=48, width=16), k.random_shared_expert(48, 32, k.INT8)
+    large = make_call(layer, k.random(17, 48), layer.inputs(17)[2], shared)
+    ops.load_shared(large)
+    ops.moe(replace(large, shared=None))
+    loaded = moe_decode._kernel.cache_info().misses
+    check(layer, k.random(2, 48), layer.inputs(2)[2], shared)
+    assert moe_decode._kernel.cache_info().misses == loaded
+
+
 @pytest.mark.skipif(not k.ON_GPU, reason="the interpreter replays nothing")
 @quick_backends
 @each_width
