@@ -180,6 +180,8 @@ def top_k(routing: RouterLogits) -> TopK:
         )
     else:
         ids, weights = _scored_top_k(routing)
+    if routing.expert_scales is not None:
+        weights = weights * routing.expert_scales[ids]
     return TopK(ids if routing.padding is None else ids.masked_fill(routing.padding[:, None], -1), weights)
 
 

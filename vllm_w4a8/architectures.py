@@ -161,3 +161,5 @@ ARCHITECTURES = {
 # Other model types are built from these decoder layers too, so the hoist goes by the class.
 HOISTS = {name: row.hoist for row in ARCHITECTURES.values() if row.hoist for name in row.hoist.classes}
 NAMINGS = {model_type: row.naming for model_type, row in ARCHITECTURES.items() if row.naming}
+# Routing methods that are a renormalized softmax times a scale for each expert, with the name of the scales.
+SCALED_SOFTMAX = {f"{_NATIVE}.gemma4.Gemma4Router.routing_function": "per_expert_scale"}

@@ -57,13 +57,14 @@ class RouterKind(NamedTuple):
     experts: int
     scoring: Scoring = SOFTMAX
     bias_dtype: torch.dtype | None = None
+    scale_dtype: torch.dtype | None = None
 
     @classmethod
     def of(cls, routing: Routing) -> "RouterKind":
         if isinstance(routing, TopK):
             return cls(torch.float32, 1)
-        bias_dtype = None if routing.bias is None else routing.bias.dtype
-        return cls(routing.logits.dtype, routing.logits.shape[1], routing.scoring, bias_dtype)
+        dtypes = (None if given is None else given.dtype for given in (routing.bias, routing.expert_scales))
+        return cls(routing.logits.dtype, routing.logits.shape[1], routing.scoring, *dtypes)
 
     def macros(self) -> dict[str, float]:
         plain, scoring = self.scoring.is_plain(self.bias_dtype is not None), self.scoring
@@ -80,6 +81,8 @@ class RouterKind(NamedTuple):
             "LOGIT_BYTES": self.logit_dtype.itemsize,
             "LOGIT_BF16": self.logit_dtype == torch.bfloat16,
             "PER_LANE": ceil_div(self.experts, 32),
+            "EXPERT_SCALE_BYTES": self.scale_dtype.itemsize if self.scale_dtype else 0,
+            "EXPERT_SCALE_BF16": self.scale_dtype == torch.bfloat16,
             "PLAIN": plain,
             **({} if plain else scored),
         }

@@ -37,6 +37,7 @@ class Params(NamedTuple):
     out: Tensor
     bias: Tensor | None
     choice_bias: Tensor | None
+    expert_scales: Tensor | None
     shared_x: Tensor | None
     shared_values: Tensor | None
     shared_scales: Tensor | None
@@ -295,6 +296,7 @@ class MoEDecode:
             out=out,
             bias=bias,
             choice_bias=router.bias if router else None,
+            expert_scales=router.expert_scales if router else None,
             shared_x=shared.x,
             shared_values=shared.values,
             shared_scales=shared.scales,

@@ -15,7 +15,7 @@ struct Params {
   const float* channel_scales;
   unsigned short* out;
   const unsigned short* bias;  // if BIASED: 16 * FRAGS_N for each expert, gates first
-  const char* choice_bias;
+  const char *choice_bias, *expert_scales;
   const char* shared_x;  // the rest are the shared expert's, and contiguous
   const char* shared_values;
   const float* shared_scales;

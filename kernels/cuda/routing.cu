@@ -17,7 +17,7 @@ struct Params {
   int* positions;
   int* sources;
   float* row_weights;
-  const char* choice_bias;
+  const char *choice_bias, *expert_scales;
   int tokens, top_k, router_experts, logit_stride, renormalize, id_stride, map_size, experts, tile_m;
   int down_scale_stride;
   int after_top_k;

@@ -29,6 +29,7 @@ class Params(NamedTuple):
     sources: Tensor
     row_weights: Tensor
     choice_bias: Tensor | None
+    expert_scales: Tensor | None
     tokens: int
     top_k: int
     router_experts: int
@@ -76,6 +77,7 @@ def run(
         sources=sorted_tokens.sources,
         row_weights=sorted_tokens.row_weights,
         choice_bias=router.bias if router else None,
+        expert_scales=router.expert_scales if router else None,
         tokens=tokens,
         top_k=top_k,
         router_experts=router.logits.shape[1] if router else 0,

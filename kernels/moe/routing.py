@@ -67,6 +67,7 @@ class RouterLogits:
     padding: Tensor | None = None  # bool [tokens]: rows that get no expert
     scoring: Scoring = SOFTMAX
     bias: Tensor | None = None  # [experts]: added to the scores for choosing, and not for weighting
+    expert_scales: Tensor | None = None  # [experts]: they multiply the weights, at the end
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -77,18 +78,20 @@ class RouterLogits:
         return self.scoring.is_plain(self.bias is not None)
 
     def contiguous(self) -> "RouterLogits":
-        experts, bias = self.logits.shape[1], self.bias
+        experts, vectors = self.logits.shape[1], {"bias": self.bias, "scale": self.expert_scales}
         if not self.scoring.suits(experts, self.top_k):
             raise ValueError(f"cannot choose {self.top_k} of {experts} experts by {self.scoring}")
         if self.padding is not None and (self.padding.shape != self.shape[:1] or self.padding.itemsize != 1):
             raise ValueError(f"{self.padding.dtype} {tuple(self.padding.shape)} is not a flag for each token")
-        if bias is not None and (bias.shape != (experts,) or bias.dtype not in _FLOATS):
-            raise ValueError(f"{bias.dtype} {tuple(bias.shape)} is not a bias for each of {experts} experts")
-        if self.logits.stride(1) == 1 and (bias is None or bias.is_contiguous()):
+        for name, given in vectors.items():
+            if given is not None and (given.shape != (experts,) or given.dtype not in _FLOATS):
+                raise ValueError(
+                    f"{given.dtype} {tuple(given.shape)} is not a {name} for each of {experts} experts"
+                )
+        if self.logits.stride(1) == 1 and all(v is None or v.is_contiguous() for v in vectors.values()):
             return self
-        return replace(
-            self, logits=self.logits.contiguous(), bias=None if bias is None else bias.contiguous()
-        )
+        bias, scales = (None if given is None else given.contiguous() for given in vectors.values())
+        return replace(self, logits=self.logits.contiguous(), bias=bias, expert_scales=scales)
 
 
 Routing = TopK | RouterLogits

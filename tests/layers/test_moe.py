@@ -1,13 +1,16 @@
 """vLLM's MoE layer on our method, with no model around it."""
 
 import re
+from functools import partial
 
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
+from transformers import Gemma4TextConfig
 from vllm.forward_context import get_forward_context, set_forward_context
 from vllm.model_executor.layers.fused_moe import FusedMoEFactory, MoERunner
 from vllm.model_executor.layers.fused_moe.router.fused_topk_router import FusedTopKRouter
+from vllm.model_executor.models.gemma4 import Gemma4Router
 
 from tests.support.compressed import FP8_PER_TOKEN, INT8_PER_TOKEN, quantization_config, write_compressed
 from tests.support.models import write_model
@@ -80,6 +83,16 @@ def test_fused_top_k_gives_what_vllms_router_gives(model, name):
                 )
             assert [layer.is_monolithic for layer in layers] == [True, False]
             torch.testing.assert_close(*(run(config, layer, *inputs()) for layer in layers))
+
+
+def test_gemmas_own_routing_is_fused_with_its_scales_as_they_are_now(model):
+    with layer_context(model) as config:
+        router = Gemma4Router(Gemma4TextConfig(hidden_size=HIDDEN, num_experts=EXPERTS))
+        functions = {"known": router.routing_function, "unknown": partial(router.routing_function)}
+        layers = [loaded_layer(config, name, custom_routing_function=f) for name, f in functions.items()]
+        router.per_expert_scale.data = 1 + BIAS
+        assert [layer.is_monolithic for layer in layers] == [True, False]
+        torch.testing.assert_close(*(run(config, layer, *inputs()) for layer in layers))
 
 
 def test_fused_top_k_reads_the_bias_as_it_is_now(model):

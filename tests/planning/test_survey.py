@@ -109,7 +109,7 @@ def test_gemma_4_has_a_router_inside_a_module_and_a_layer_without_values(gemma4,
     model, twin = quantize(gemma4, form, tmp_path, transposed=False)
     layers, _ = serve(model, twin)
     assert layers["attention"].keys() == {"unquantized"}
-    assert not any("own kernel" in runs for runs in layers["routed experts"])
+    assert all(runs.endswith("with fused top-k") for runs in layers["routed experts"])
     hoisted = {name.rpartition(".")[2] for name, is_hoisted in inspected(model).norms.items() if is_hoisted}
     assert hoisted == {"pre_feedforward_layernorm", "pre_feedforward_layernorm_2"}
 

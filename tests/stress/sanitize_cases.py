@@ -124,6 +124,8 @@ def _moe(
         routing = RouterLogits(_random(tokens, known, dtype=route), top_k, bool(tokens % 2), padding)
         if scoring:
             routing = replace(routing, scoring=scoring, bias=choice_bias and _positive(known).to(choice_bias))
+        elif route == torch.float32:
+            routing = replace(routing, expert_scales=_positive(known).to(k.MODEL))
     else:
         ids = reference.top_k(RouterLogits(_random(tokens, known), top_k, True)).ids.to(route).contiguous()
         ids[::5, -1], ids[3::7, 0] = -1, known

@@ -34,6 +34,7 @@ from ..loading.experts import DOWN, GATE_UP, load_projection, local_parts
 from ..loading.moe_support import (
     RouterNeed,
     activation_of,
+    expert_scales_of,
     interleaves,
     need_for_router,
     routes_as_declared,
@@ -272,6 +273,7 @@ class W4A8MoEMethod(W4A8Method, FusedMoEMethodBase):
             padding=get_moe_padding_mask(len(x)),
             scoring=self.scoring,
             bias=getattr(self.router, "e_score_correction_bias", None),
+            expert_scales=expert_scales_of(layer),
         )
         scratch = None
         if size := self.scratch_bytes(len(x)):

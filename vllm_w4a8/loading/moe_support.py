@@ -3,18 +3,21 @@
 from collections.abc import Mapping
 from dataclasses import replace
 from enum import Enum
+from inspect import ismethod
 from typing import Any, TypeVar
 
+from torch import Tensor
 from vllm import envs
 from vllm.config import VllmConfig
 from vllm.model_executor.layers.fused_moe import MoERunner, RoutedExperts
 from vllm.model_executor.layers.fused_moe.activation import MoEActivation
 
+from ..architectures import SCALED_SOFTMAX
 from ..kernels.moe import Activation, Scoring
 
 _Key = TypeVar("_Key")
 # vLLM's own routers, which do what a layer's fields say.
-_ROUTERS = ("FusedTopKRouter", "FusedTopKBiasRouter", "GroupedTopKRouter", "CPURouter")
+_ROUTERS = ("FusedTopKRouter", "FusedTopKBiasRouter", "GroupedTopKRouter", "CustomRoutingRouter", "CPURouter")
 
 # By the values of `MoEActivation`, with the parameters that vLLM gives each unless the model has others.
 _ACTIVATIONS = {
@@ -85,6 +88,13 @@ def is_plain(layer: RoutedExperts) -> bool:
     return scoring_of(layer).is_plain(layer.e_score_correction_bias is not None)
 
 
+def expert_scales_of(layer: RoutedExperts) -> Tensor | None:
+    """None unless the model's own routing function is a `SCALED_SOFTMAX`."""
+    function: Any = layer.custom_routing_function
+    name = ismethod(function) and SCALED_SOFTMAX.get(f"{function.__module__}.{function.__qualname__}")
+    return getattr(function.__self__, name) if name and layer.renormalize and is_plain(layer) else None
+
+
 def routes_as_declared(runner: Any) -> bool:
     """A model may bring a router of its own, or a runner that expects vLLM's router to be called."""
     router = runner.router
@@ -106,7 +116,7 @@ def need_for_router(layer: RoutedExperts, config: VllmConfig) -> RouterNeed | No
     moe, parallel = layer.moe_config, layer.moe_config.moe_parallel_config
     return _first(
         {
-            RouterNeed.CUSTOM: layer.custom_routing_function is not None
+            RouterNeed.CUSTOM: (layer.custom_routing_function is not None and expert_scales_of(layer) is None)
             or moe.require_decomposed_backend
             or not (is_plain(layer) or type(layer) is RoutedExperts),
             RouterNeed.HASH: moe.has_hash_routing,

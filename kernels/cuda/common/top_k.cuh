@@ -100,7 +100,10 @@ INLINE Choice choose(const Router& r, int token) {
 #pragma unroll
   for (int i = 0; i < PER_LANE; ++i) logits[i] = load_logit(row, expert_of(r, i)) + 0.0f;  // no -0
   const Share chosen = choose_from(r, row, logits);
-  return {skipped ? -1 : int(chosen.id), chosen.share / chosen.total};
+  float weight = chosen.share / chosen.total;
+  if constexpr (EXPERT_SCALE_BYTES > 0)
+    weight *= load_float<EXPERT_SCALE_BYTES, EXPERT_SCALE_BF16>(r.expert_scales, chosen.id);
+  return {skipped ? -1 : int(chosen.id), weight};
 }
 
 // An expert's number on this rank, or -1.

@@ -117,6 +117,14 @@ def test_top_k_by_scores(experts, top_k, scoring, dtype, bias_dtype):
         check_top_k(RouterLogits(logits, top_k, renormalize, padding_of(tokens, renormalize), scoring, bias))
 
 
+@pytest.mark.parametrize("dtype", [BFLOAT, slow(FLOAT)])
+def test_top_k_with_a_scale_for_each_expert(dtype):
+    scales = (torch.rand(72, device=k.DEVICE) + 0.5).to(dtype)
+    for tokens, renormalize in batches(100):
+        logits = torch.randn(tokens, 72, device=k.DEVICE)
+        check_top_k(RouterLogits(logits, 8, renormalize, expert_scales=scales))
+
+
 def test_ties_go_to_the_lowest_group_and_expert_and_scores_may_vanish():
     logits = torch.tensor([[50.0], [0.0], [-200.0]], device=k.DEVICE).repeat(1, 40)
     routing = RouterLogits(logits, 7, True, None, Scoring("sigmoid", 8, 2), logits.new_full((40,), -3.0))
