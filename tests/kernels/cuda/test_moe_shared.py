@@ -10,6 +10,7 @@ from vllm_w4a8.kernels import backends, ops, reference
 from vllm_w4a8.kernels.cuda import moe_decode
 from vllm_w4a8.kernels.moe import RouterLogits, SharedFormat, TopK
 from vllm_w4a8.kernels.runtime import launch_cache
+from vllm_w4a8.kernels.runtime.device import capability
 
 each_width = pytest.mark.parametrize("bits", [16, 8])
 quick_backends = pytest.mark.parametrize("backend", [pytest.param("hopper", marks=k.needs_hopper), "ampere"])
@@ -66,7 +67,9 @@ def test_any_shape_and_routing(backend, bits, dtype, count, hidden, width, top_k
     formats, decode = tuple(w.format for w in layer.weights), backends.ON_GPU[backend].decode
     sizes = (1, 2, 3, 5, 8) if k.ON_GPU else (1, 3)
     sizes = [tokens for tokens in sizes if decode.takes(tokens, top_k, formats, k.DEVICE, plain.format)]
-    assert sizes or torch.cuda.get_device_capability() != (9, 0)
+    if not sizes and capability(k.DEVICE) in (86, 89, 120):
+        pytest.skip("too little shared memory")
+    assert sizes
     for tokens in sizes:
         x, padding = k.random(tokens, hidden), torch.arange(tokens, device=k.DEVICE) == 2
         check(layer, x, RouterLogits(k.random(tokens, count), top_k, True, padding), plain)
@@ -95,6 +98,14 @@ def test_bfloat16_and_float16_alike(monkeypatch, backend):
     shared = k.random_shared_expert(80, 48, k.MODEL, gate=k.random(1, 80) / 9)
     monkeypatch.setattr("vllm_w4a8.kernels.moe.pipeline._run_tiled", lambda *given: None)  # only warms up
     check(layer, x, layer.inputs(2)[2], shared, handed_over=True)
+
+
+@quick_backends
+def test_more_thread_blocks_than_shared_channels(monkeypatch, backend):
+    if not k.ON_GPU:
+        monkeypatch.setattr(moe_decode, "multiprocessors", lambda device: 20)
+    layer, shared = k.Layer(backend, hidden=32, width=80), k.random_shared_expert(32, 16, k.INT8)
+    assert check(layer, k.random(1, 32), layer.inputs(1)[2], shared).any()
 
 
 @quick_backends
