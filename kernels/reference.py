@@ -283,3 +283,6 @@ def moe(call: MoECall) -> None:
         wide = call.x if shared.unquantized is None else shared.unquantized
         y = shared_expert(wide, shared, None if call.x_scale is None else (call.x, call.x_scale))
         out.copy_(add_shared(out, y, shared.routed_scale))
+    if (given := call.shared_output) is not None:
+        y = given.values if given.gates is None else given.gates * given.values
+        out.copy_(add_shared(out, y, given.routed_scale))

@@ -1,6 +1,7 @@
 """Moves the sum of the shared and the routed experts into the MoE op, so that our kernels can compute both.
 
-The op chooses by each step's size. A larger batch runs vLLM's shared expert, and adds with the same rounding.
+The op chooses by each step's size, and rounds alike. A few tokens' shared expert is in the decode kernels.
+Up to vLLM's threshold it has a second stream. Beyond, it runs first and the routed experts' sum adds it.
 """
 
 from enum import Enum
@@ -108,16 +109,18 @@ def run_summed(
 ) -> Tensor:
     """The shared expert's output plus the routed experts', scaled as the runner would have."""
     fused = runner.routed_experts.quant_method.shared
-    few = 0 < len(x) <= fused.tokens and x.is_contiguous()
-    if not (few and x.is_set_to(shared_input)):
+    if 0 < len(x) <= fused.tokens and x.is_contiguous() and x.is_set_to(shared_input):
+        fused.pending = fused.mlp
+    elif len(x) > envs.VLLM_SHARED_EXPERTS_STREAM_TOKEN_THRESHOLD:
+        fused.pending = fused.mlp.output(shared_input, fused.routed_scale)
+    else:
         shared, routed = run_moe(runner, x, router_logits, shared_input, input_ids)
         return reference.add_shared(routed, shared, fused.routed_scale)
-    fused.wanted = True
     try:
         total = run_routed_experts(runner, x, router_logits, input_ids)
-        assert not fused.wanted, "the experts' call has left the shared expert out"
+        assert fused.pending is None, "the experts' call has left the shared expert out"
     finally:
-        fused.wanted = False
+        fused.pending = None
     return total
 
 

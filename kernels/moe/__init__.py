@@ -3,7 +3,7 @@
 from .epilogue import Activation, Adapter, Epilogue
 from .problem import MoECall
 from .routing import RouterLogits, Routing, Scoring, TopK
-from .shared import SharedExpert, SharedFormat
+from .shared import SharedExpert, SharedFormat, SharedOutput
 
 __all__ = [
     "Activation",
@@ -15,5 +15,6 @@ __all__ = [
     "Scoring",
     "SharedExpert",
     "SharedFormat",
+    "SharedOutput",
     "TopK",
 ]

@@ -51,7 +51,7 @@ def run(call: MoECall, plan: Plan | None = None) -> None:
         routed = layer[1].experts if call.expert_map is None else len(call.expert_map)
         few = _decodes(decode, tokens, top_k, routed, layer, device)
         few = few and not call.spare_sms  # they share their work out evenly over the whole chip
-        few = few or call.shared is not None
+        few = (few and call.shared_output is None) or call.shared is not None
         static = call.input_scale is not None, call.down_input_scale is not None
         alone = replace(call, shared=None) if call.shared else call
         key = (layer, device, call.x.dtype, call.out.dtype, decode.variant(alone), static)
@@ -215,4 +215,6 @@ def _down_and_sum(
             out,
             row_weights=buffers.row_weights if call.weighs_terms else None,
             extra=None if adapter is None or adapter_input is None else adapter.down(adapter_input),
+            shared=call.shared_output,
+            first_column=first_n,
         )

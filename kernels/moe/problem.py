@@ -7,7 +7,7 @@ from torch import Tensor
 from ..weights import InputMap, KernelWeight, WeightFormat
 from .epilogue import Activation, Epilogue
 from .routing import Routing
-from .shared import SharedExpert
+from .shared import SharedExpert, SharedOutput
 
 
 @dataclass(kw_only=True, slots=True)  # not frozen, which is slower to make
@@ -32,6 +32,7 @@ class MoECall:
     input_map: InputMap | None = None  # for an unquantized x
     epilogue: Epilogue | None = None  # None: the gate/up GEMM activates
     shared: SharedExpert | None = None  # for at most `ops.shared_tokens`
+    shared_output: SharedOutput | None = None  # in its place, for any number of tokens
     spare_sms: int = 0  # multiprocessors to leave to communication that runs meanwhile
     scratch: Tensor | None = None  # uint8, of `ops.moe_scratch_bytes`; what it holds does not matter
 

@@ -49,6 +49,11 @@ def check_moe(call: MoECall) -> None:
         check_scale(call.x_scale, tokens, "activation")
     if call.shared is not None:
         _check_shared(call, call.shared)
+    if (given := call.shared_output) is not None:
+        if call.shared is not None:
+            raise ValueError("a call takes a shared expert or its output, and not both")
+        check_vectors(given.values, out.dtype, (tokens,), down.n, "shared expert's output")
+        check_vectors(given.gates, out.dtype, (tokens,), 1, "shared expert's gates")
 
 
 def _check_shared(call: MoECall, shared: SharedExpert) -> None:

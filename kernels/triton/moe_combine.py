@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ..moe import SharedOutput
 from ..runtime.triton_launch import launch
 from ..utils import ceil_div
 from .common import pdl_wait_and_launch_dependents
@@ -18,22 +19,28 @@ _DISCARD = tl.constexpr(
 )
 
 
-@triton.jit(do_not_specialize=["tokens", "discard"])
+@triton.jit(do_not_specialize=["tokens", "discard", "shares"])
 def _combine(
     Terms: tl.tensor,
     Positions: tl.tensor,
     Weights: tl.tensor,
     Extra: tl.tensor,
+    Shared: tl.tensor,
+    Gates: tl.tensor,
     Out: tl.tensor,
     out_stride: int,
+    shared_stride: int,
     width: int,
     tokens: int,
     discard: int,
+    shares: int,
+    routed_scale: float,
     TOP_K: tl.constexpr,
     TOKENS: tl.constexpr,
     COLUMNS: tl.constexpr,
     ARCH: tl.constexpr,
 ) -> None:
+    """`shares` is 1 with `Shared`, and 2 with `Gates` too. As no constant, it needs just one build."""
     across = tl.cdiv(width, COLUMNS)
     token = (tl.program_id(0) // across).to(tl.int64) * TOKENS + tl.arange(0, TOKENS)[:, None]
     column = tl.program_id(0) % across * COLUMNS + tl.arange(0, COLUMNS)[None, :]
@@ -42,6 +49,9 @@ def _combine(
     for choice in tl.static_range(1, TOP_K):
         rows += (tl.load(places + choice, real, -1, cache_modifier=".cg"),)  # type: ignore[assignment]
     pdl_wait_and_launch_dependents(ARCH)
+    inside, dtype = (column < width) & real, Out.dtype.element_ty
+    shared = tl.load(Shared + token * shared_stride + column, inside & (shares > 0), 0.0)
+    gates = tl.load(Gates + token, real & (shares > 1), 1.0)
     total = tl.zeros((TOKENS, COLUMNS), tl.float32)
     for choice in tl.static_range(TOP_K):
         row = rows[choice].to(tl.int64)
@@ -53,7 +63,10 @@ def _combine(
             total = tl.fma(term, tl.broadcast_to(tl.load(Weights + row, row >= 0, 0.0), term.shape), total)
         if Extra is not None:
             total += tl.load(Extra + (token * TOP_K + choice) * width + column, used, 0.0).to(tl.float32)
-    tl.store(Out + token * out_stride + column, total.to(Out.dtype.element_ty), (column < width) & real)
+    if shares > 0:
+        gated = (gates.to(tl.float32) * shared.to(tl.float32)).to(dtype).to(tl.float32)
+        total = tl.fma(total.to(dtype).to(tl.float32), tl.full(total.shape, routed_scale, tl.float32), gated)
+    tl.store(Out + token * out_stride + column, total.to(dtype), inside)
     if ARCH == 90 and discard != 0:
         tl.debug_barrier()
         start = tl.program_id(0) % across * COLUMNS + 8 * tl.arange(0, COLUMNS // 8)[None, :]  # of a thread's
@@ -71,14 +84,17 @@ def combine(
     *,
     row_weights: Tensor | None = None,
     extra: Tensor | None = None,
+    shared: SharedOutput | None = None,
+    first_column: int = 0,
 ) -> None:
     """out[m] = sum over j of terms[positions[m, j]], but for positions of -1.
 
-    Any `row_weights` multiply the terms. An `extra` term has a row for each (m, j). Afterwards `terms` is
-    undefined: L2 may have discarded it.
+    Any `row_weights` multiply the terms. An `extra` term has a row for each (m, j). `out` has the `shared`
+    output's columns from `first_column`. Afterwards `terms` is undefined: L2 may have discarded it.
     """
     tokens, width = out.shape
     discard = terms.nbytes in _DISCARDED_BYTES and terms.itemsize == 2 and width % 64 == 0
+    values, gates = (out, None) if shared is None else (shared.values[:, first_column:], shared.gates)
     launch(
         _combine,
         (ceil_div(tokens, _TOKENS) * ceil_div(width, _COLUMNS),),
@@ -86,11 +102,16 @@ def combine(
         Positions=positions,
         Weights=row_weights,
         Extra=extra,
+        Shared=values,
+        Gates=out if gates is None else gates,
         Out=out,
         out_stride=out.stride(0),
+        shared_stride=values.stride(0),
         width=width,
         tokens=tokens,
         discard=int(discard),
+        shares=(shared is not None) + (gates is not None),
+        routed_scale=1.0 if shared is None else shared.routed_scale,
         TOP_K=terms.shape[0] // tokens,
         TOKENS=_TOKENS,
         COLUMNS=_COLUMNS,

@@ -19,6 +19,7 @@ from tests.support.models import random_tokens, write_model
 from tests.support.plugin import distance, layer_context, model_of, w4a8_engine
 from tests.support.reloading import reload_folder
 from vllm_w4a8.engine import startup
+from vllm_w4a8.kernels import ops
 from vllm_w4a8.layers.shared_mlp import SharedMLP
 from vllm_w4a8.loading.moe_support import RouterNeed
 from vllm_w4a8.model_patches.shared_expert import Apart
@@ -74,6 +75,18 @@ def test_it_gives_what_vllms_shared_expert_gives(tmp_path, monkeypatch, architec
     )
     for found, wanted in zip(logprobs, unfused(monkeypatch, model, options), strict=True):
         assert distance(found, wanted) < (0.03 if ON_GPU else 1e-5)
+
+
+@pytest.mark.parametrize("architecture", ["qwen2_moe", "glm4_moe"])
+def test_beyond_the_second_stream_the_experts_sum_adds_it(tmp_path, monkeypatch, architecture):
+    model, added = write(tmp_path, architecture, **MODELS[architecture]), []
+    wanted = unfused(monkeypatch, model, {})[1]
+    monkeypatch.setenv("VLLM_SHARED_EXPERTS_STREAM_TOKEN_THRESHOLD", "16")
+    monkeypatch.setattr(ops, "moe", lambda call, moe=ops.moe: (added.append(call.shared_output), moe(call)))
+    assert distance(serve(model, {})[0][1], wanted) < (0.03 if ON_GPU else 1e-5)
+    assert added[-1].values.shape[0] >= len(LONG) and (added[-1].gates is None) == (
+        architecture == "glm4_moe"
+    )
 
 
 def test_it_is_fused_behind_vllms_top_k_too(tmp_path, monkeypatch):

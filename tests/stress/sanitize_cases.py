@@ -29,6 +29,7 @@ from vllm_w4a8.kernels.moe import (
     RouterLogits,
     Routing,
     Scoring,
+    SharedOutput,
     TopK,
     pipeline,
     scratch,
@@ -133,6 +134,8 @@ def _moe(
     if shared:
         gate = _random(1, hidden) / hidden**0.5 if tokens % 2 else None
         given["shared"] = k.random_shared_expert(hidden, 176, shared, gate=gate)
+    elif mapped and tiled:
+        given["shared_output"] = SharedOutput(values=_random(tokens, hidden), gates=_random(tokens, 1))
     if mapped:
         given["expert_map"] = _order(1, known, 2)[0]
     if static:

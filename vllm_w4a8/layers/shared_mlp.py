@@ -16,7 +16,7 @@ from vllm.model_executor.layers.linear import (
 )
 
 from ..compat.internals import overridden
-from ..kernels.moe import SharedExpert, SharedFormat
+from ..kernels.moe import SharedExpert, SharedFormat, SharedOutput
 from ..kernels.quant_types import QuantType
 from .linear import W4A8LinearMethod
 
@@ -98,6 +98,12 @@ class SharedMLP:
             return SharedFormat(self.width, 8)
         return None
 
+    def output(self, x: Tensor, routed_scale: float) -> SharedOutput:
+        """From vLLM's layers, but for the product with the gate."""
+        values = _applied(self.down, self.activation(_applied(self.gate_up, x)))
+        gates = None if self.gate is None else _applied(self.gate, x).sigmoid()
+        return SharedOutput(values=values, gates=gates, routed_scale=routed_scale)
+
     def expert(self, unquantized: Tensor | None, routed_scale: float) -> SharedExpert:
         """Looked up for each call, because vLLM may swap a layer's parameters."""
         gate_up, down = self.gate_up, self.down
@@ -111,6 +117,10 @@ class SharedMLP:
             unquantized=unquantized,
             routed_scale=routed_scale,
         )
+
+
+def _applied(linear: Any, x: Tensor) -> Tensor:
+    return linear(x)[0] if linear.return_bias else linear(x)
 
 
 def _in_floats(linear: Any, dtype: torch.dtype) -> bool:

@@ -2,9 +2,9 @@ import pytest
 import torch
 
 from tests.support import kernels as k
-from vllm_w4a8.kernels import backends, ops
+from vllm_w4a8.kernels import backends, ops, reference
 from vllm_w4a8.kernels.cuda import gemm as cuda_gemm
-from vllm_w4a8.kernels.moe import RouterLogits, TopK
+from vllm_w4a8.kernels.moe import RouterLogits, SharedOutput, TopK
 from vllm_w4a8.kernels.runtime.device import multiprocessors
 from vllm_w4a8.kernels.runtime.nvrtc import Kernel
 from vllm_w4a8.kernels.tuning import sm90
@@ -210,3 +210,18 @@ def test_wrong_input_is_refused():
         )
     with pytest.raises(ValueError, match="triton kernels cannot choose"):
         ops.moe(k.moe_call(q, layer.weights, RouterLogits(routing.weights, 1, True), out, x_scale=scale))
+
+
+@k.each_backend
+@pytest.mark.parametrize(("tokens", "gated", "scale"), [(1, True, 1.0), (21, False, 2.5), (21, True, 0.5)])
+def test_the_sum_adds_a_shared_experts_output(monkeypatch, backend, tokens, gated, scale):
+    monkeypatch.setattr(
+        backends.ON_GPU[backend], "down_pass_n", lambda *given: 528 if backend == "triton" else 256
+    )
+    layer, values, gates = k.Layer(backend, hidden=528, width=32), k.random(tokens, 528), k.random(tokens, 1)
+    inputs = layer.inputs(tokens)
+    expected = reference.add_shared(layer.check(*inputs), gates * values if gated else values, scale)
+    layer.fields["shared_output"] = SharedOutput(
+        values=values, gates=gates if gated else None, routed_scale=scale
+    )
+    assert layer.check(*inputs).equal(expected)

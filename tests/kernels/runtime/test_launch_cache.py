@@ -18,6 +18,7 @@ from vllm_w4a8.kernels.moe import (
     RouterLogits,
     Scoring,
     SharedExpert,
+    SharedOutput,
     TopK,
 )
 from vllm_w4a8.kernels.runtime import launch_cache
@@ -117,6 +118,7 @@ def full_call(routing):
         activation=Activation(limit=7.0, up_cap=2.0),
         epilogue=Epilogue(down_pre_quant_scale=aligned()),
         shared=SharedExpert(**{name: aligned() for name in shared}),
+        shared_output=SharedOutput(values=aligned(), gates=aligned()),
     )
 
 
@@ -144,7 +146,10 @@ def key_of(call):
 
 @pytest.mark.parametrize(
     "routing",
-    [TopK(aligned(), aligned()), RouterLogits(aligned(), 2, True, aligned(), bias=aligned())],
+    [
+        TopK(aligned(), aligned()),
+        RouterLogits(aligned(), 2, True, aligned(), bias=aligned(), expert_scales=aligned()),
+    ],
     ids=["top-k", "logits"],
 )
 def test_a_change_to_any_field_of_a_moe_call_changes_its_key(routing):
