@@ -1,7 +1,7 @@
 """`vllm serve --quantization w4a8_moe`, compiled and in CUDA graphs, against the eager reference kernels.
 
-On a GPU the model has Qwen3-30B-A3B's layer shape, and nine servers start side by side: allow 30 GB of GPU
-memory and 10 GB of disk. CPU mode runs the same steps on one small model. The differences are printed.
+On a GPU the model has Qwen3-30B-A3B's layer shape, and the servers start side by side: allow 3 GB of GPU
+memory each, and 10 GB of disk. CPU mode runs the same steps on one small model. The differences are printed.
 Server logs stay in pytest's temporary directory.
 """
 
@@ -10,6 +10,8 @@ import shutil
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass
+from itertools import groupby
+from operator import itemgetter
 
 import pytest
 import torch
@@ -110,16 +112,23 @@ def measure(server, reference):
 
 
 @pytest.fixture(scope="module")
-def servers(tmp_path_factory):
+def selected(request):
+    """The cases that this run has tests of."""
+    given = [item.callspec.params for item in request.session.items if item.module is request.module]
+    return [(name, kernels) for name, kernels in CASES if dict(name=name, kernels=kernels) in given]
+
+
+@pytest.fixture(scope="module")
+def servers(tmp_path_factory, selected):
     logs, work = tmp_path_factory.mktemp("server-logs"), tmp_path_factory.mktemp("servers")
     started = {}
     with ExitStack() as stack:
         stack.callback(shutil.rmtree, work)
-        for name in NAMES:
+        for name, cases in groupby(selected, itemgetter(0)):
             inputs = SCHEMES[name].inputs
             quantization = inputs and quantization_config(inputs=inputs, ignore=["re:.*mlp.gate$"])
             model = write_qwen3_moe(work / name, SHAPE, quantization)
-            for kernels in (*KERNELS, "reference"):
+            for kernels in (*map(itemgetter(1), cases), "reference"):
                 log = logs / f"{name}-{kernels}.log"
                 started[name, kernels] = Server(model, arguments(kernels), log, work / "cache", PATIENCE)
                 stack.callback(started[name, kernels].stop)
@@ -127,10 +136,10 @@ def servers(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def measurements(servers):
+def measurements(servers, selected):
     """Futures, so that one server's failure fails only its own tests."""
     with ThreadPoolExecutor(len(CASES)) as pool:
-        return {case: pool.submit(measure, servers[case], servers[case[0], "reference"]) for case in CASES}
+        return {case: pool.submit(measure, servers[case], servers[case[0], "reference"]) for case in selected}
 
 
 @pytest.mark.parametrize(("name", "kernels"), CASES)
