@@ -29,11 +29,13 @@ from ..layers.moe_shared import FusedShared
 from ..layers.shared_mlp import SharedMLP
 from ..loading.experts import DOWN, GATE_UP
 from ..loading.moe_support import moves_tokens
+from ..options import Options
 
 
 class Apart(Enum):
     """Why a shared expert always has launches of its own. The values are for the summary."""
 
+    OFF = "switched off"
     LORA = "LoRA"
     INVARIANT = "batch-invariant mode"
     DISPATCH = "tokens move between ranks"
@@ -43,11 +45,11 @@ class Apart(Enum):
     WEIGHTS = "neither unquantized nor 8 bits wide like the experts' inputs"
 
 
-def fuse_shared_experts(model: nn.Module, config: VllmConfig, device: torch.device) -> None:
+def fuse_shared_experts(model: nn.Module, config: VllmConfig, options: Options, device: torch.device) -> None:
     """Before the hoist, which builds on the op. `shared_experts_of` gives the outcome."""
     for runner in model.modules():
         if isinstance(runner, MoERunner) and runner.shared_experts and "w4a8_apart" not in vars(runner):
-            vars(runner)["w4a8_apart"] = _obstacle(runner, config) or _fuse(runner, device)
+            vars(runner)["w4a8_apart"] = _obstacle(runner, config, options) or _fuse(runner, device)
 
 
 def shared_experts_of(model: nn.Module) -> list[Apart | None]:
@@ -55,11 +57,12 @@ def shared_experts_of(model: nn.Module) -> list[Apart | None]:
     return [vars(runner)["w4a8_apart"] for runner in model.modules() if "w4a8_apart" in vars(runner)]
 
 
-def _obstacle(runner: Any, config: VllmConfig) -> Apart | None:
+def _obstacle(runner: Any, config: VllmConfig, options: Options) -> Apart | None:
     method, moe = runner.routed_experts.quant_method, runner.moe_config
     transforms = runner.routed_input_transform, runner.routed_output_transform
     guards = runner.routed_scale_mode is RoutedScaleMode.OUTPUT_FP16_GUARD and moe.in_dtype == torch.float16
     obstacles = {
+        Apart.OFF: options.hoist is False,
         Apart.LORA: config.lora_config,
         Apart.INVARIANT: envs.VLLM_BATCH_INVARIANT,
         Apart.DISPATCH: moves_tokens(moe) or config.parallel_config.use_ubatching,
@@ -77,7 +80,7 @@ def _obstacle(runner: Any, config: VllmConfig) -> Apart | None:
 def _fuse(runner: Any, device: torch.device) -> Apart | None:
     layer, moe = runner.routed_experts, runner.moe_config
     method = layer.quant_method
-    if (mlp := SharedMLP.of(shared_expert_of(runner), moe.hidden_dim)) is None:
+    if (mlp := SharedMLP.of(shared_expert_of(runner), moe.hidden_dim, moe.in_dtype)) is None:
         return Apart.STRUCTURE
     if (form := mlp.format(moe.in_dtype, method.scheme.activation)) is None:
         return Apart.WEIGHTS

@@ -22,6 +22,7 @@ class Card(NamedTuple):
 
 # It has FP8 and the least shared memory, and thread blocks must take turns.
 _INTERPRETED = Card(89, 3, 1500.0, 30_000.0)
+_SMALL_CARD = 1500.0, 250_000.0  # the rates where a driver reports 0, as for memory shared with the CPU
 
 
 def real_capability(device: torch.device) -> int:
@@ -60,7 +61,8 @@ def card(device: torch.device) -> Card:
         return _INTERPRETED
     found = torch.cuda.get_device_properties(device)  # rates are in kHz, and memory transfers twice a clock
     bandwidth = 2 * found.memory_clock_rate * found.memory_bus_width / 8000
-    return Card(capability(device), found.multi_processor_count, found.clock_rate / 1000, bandwidth)
+    rates = found.clock_rate / 1000 or _SMALL_CARD[0], bandwidth or _SMALL_CARD[1]
+    return Card(capability(device), found.multi_processor_count, *rates)
 
 
 def multiprocessors(device: torch.device) -> int:

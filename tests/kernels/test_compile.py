@@ -52,6 +52,7 @@ FP4_GEMMS = {
 
 
 KINDS = GEMMS | FP4_GEMMS | {"int8-gate-up": numerics(k.INT8, 32, k.SILU), "fp8-down": numerics(k.FP8, 32)}
+KINDS |= {"int8-64-gate-up": numerics(k.INT8, 64, k.SILU), "int8-64-down": numerics(k.INT8, 64)}
 DEEPSEEK = RouterKind(torch.float32, 256, Scoring("sigmoid", 8, 4, 2.5), torch.float32)
 HOPPER = Target.for_card(90)
 

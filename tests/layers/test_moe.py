@@ -9,6 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import Gemma4TextConfig
 from vllm.forward_context import get_forward_context, set_forward_context
 from vllm.model_executor.layers.fused_moe import FusedMoEFactory, MoERunner
+from vllm.model_executor.layers.fused_moe.router.custom_routing_router import CustomRoutingRouter
 from vllm.model_executor.layers.fused_moe.router.fused_topk_router import FusedTopKRouter
 from vllm.model_executor.models.gemma4 import Gemma4Router
 
@@ -164,6 +165,7 @@ class OwnRunner(MoERunner):
         (dict(routed_scaling_factor=2.5), RouterNeed.UNCLEAR),
         (OWN_ROUTING, RouterNeed.CUSTOM),
         (dict(router=OwnRouter(TOP_K, EXPERTS)), RouterNeed.CUSTOM),
+        (dict(router=CustomRoutingRouter(TOP_K, EXPERTS, **OWN_ROUTING)), RouterNeed.CUSTOM),
         (SIGMOID | dict(runner_cls=OwnRunner), RouterNeed.CUSTOM),
     ],
 )

@@ -22,6 +22,7 @@ from vllm_w4a8.engine import startup
 from vllm_w4a8.kernels import ops
 from vllm_w4a8.layers.shared_mlp import SharedMLP
 from vllm_w4a8.loading.moe_support import RouterNeed
+from vllm_w4a8.model_patches import hoist
 from vllm_w4a8.model_patches.shared_expert import Apart
 from vllm_w4a8.report import report
 
@@ -59,14 +60,16 @@ def unfused(monkeypatch, model, options):
     [
         ("qwen2_moe", {"attention_bits": 16}, {}),
         pytest.param("qwen3_5_moe_text", {}, {}, marks=pytest.mark.cpu_mode),
-        ("glm4_moe", {"hoist": False}, {}),
+        ("glm4_moe", {}, {}),
         pytest.param("glm4_moe", {"activations": "fp8"}, {}, marks=pytest.mark.cpu_mode),
         pytest.param("deepseek_v3", {}, TRACED, marks=pytest.mark.cpu_mode),
-        pytest.param("glm4_moe", {"attention_bits": 16, "hoist": False}, TRACED, marks=pytest.mark.cpu_mode),
+        pytest.param("glm4_moe", {"attention_bits": 16}, TRACED, marks=pytest.mark.cpu_mode),
     ],
     ids=["gate-16", "gate-8", "unhoisted-8", "fp8", "compiled-8", "compiled-unhoisted-16"],
 )
 def test_it_gives_what_vllms_shared_expert_gives(tmp_path, monkeypatch, architecture, options, arguments):
+    if architecture == "glm4_moe" and "activations" not in options:
+        monkeypatch.setattr(hoist, "HOISTS", {})  # as for an architecture that has no row
     model = write(tmp_path, architecture, **MODELS[architecture])
     logprobs, calls, summary = serve(model, options, **arguments)
     layers = 2 if architecture.startswith("qwen") else 1
@@ -107,8 +110,9 @@ def test_compiled_and_in_cuda_graphs(tmp_path, monkeypatch, architecture, bits):
         assert distance(found, wanted) < 0.03
 
 
-def test_with_8_bit_weights_a_token_has_the_same_bits_in_any_batch(tmp_path):
-    with w4a8_engine(write(tmp_path, "glm4_moe", **SCALED), {"hoist": False}, dtype="bfloat16") as llm:
+def test_with_8_bit_weights_a_token_has_the_same_bits_in_any_batch(tmp_path, monkeypatch):
+    monkeypatch.setattr(hoist, "HOISTS", {})
+    with w4a8_engine(write(tmp_path, "glm4_moe", **SCALED), {}, dtype="bfloat16") as llm:
         model = model_of(llm)
         runner, before = model.model.layers[1].mlp.experts, report(model).shared_calls
         device = next(runner.parameters()).device
@@ -140,13 +144,14 @@ def test_it_follows_new_weights(tmp_path, bits):
 @pytest.mark.parametrize(
     ("form", "options", "arguments", "reason"),
     [
+        (None, {"hoist": False}, {}, Apart.OFF),
         (None, {"attention_bits": 4}, {}, Apart.WEIGHTS),
         (None, {}, dict(enable_lora=True), Apart.LORA),
         (replace(FORMATS["gptq-act-order"], targets=EXPERTS), {}, {}, Apart.NO_KERNEL),
         (None, {}, dict(dtype="float16"), Apart.RUNNER),
         (None, {}, {}, Apart.INVARIANT),
     ],
-    ids=["4-bit", "lora", "reordered", "float16-guard", "invariant"],
+    ids=["off", "4-bit", "lora", "reordered", "float16-guard", "invariant"],
 )
 def test_the_summary_says_why_it_runs_apart(tmp_path, monkeypatch, form, options, arguments, reason):
     model = write(tmp_path / "float", "deepseek_v3", **SCALED)
@@ -188,6 +193,8 @@ def test_a_module_that_does_anything_else_is_not_recognized(tmp_path):
         "residual": lambda mlp, stock, x: stock(x) + x,
         "clamped": lambda mlp, stock, x: steps(mlp, x, between=lambda y: y.clamp(max=30)),
         "other gate": lambda mlp, stock, x: steps(mlp, x, gate=torch.tanh),
+        "in float16": lambda mlp, stock, x: stock(x) / (1 + (x.dtype == torch.float16)),
+        "in a large batch": lambda mlp, stock, x: stock(x) / (1 + (len(x) > 256)),
         "pair": lambda mlp, stock, x: (stock(x), None),
         "raises": lambda mlp, stock, x: mlp.missing,
     }
@@ -196,7 +203,7 @@ def test_a_module_that_does_anything_else_is_not_recognized(tmp_path):
         modules["norm"] = _with(Variation(formulas["same"]), norm=nn.LayerNorm(64))
         modules["other activation"] = _with(Variation(formulas["same"]), act_fn=nn.GLU())
         modules["biased gate"] = _with(Variation(formulas["same"]), expert_gate=ReplicatedLinear(64, 1))
-        assert [name for name, module in modules.items() if SharedMLP.of(module, 64)] == [
+        assert [name for name, module in modules.items() if SharedMLP.of(module, 64, torch.float16)] == [
             "same",
             "spelled out",
         ]

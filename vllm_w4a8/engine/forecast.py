@@ -77,7 +77,7 @@ def _carry_out(config: VllmConfig, target: Target) -> Forecast:
             leaves = plan.checkpoint.modules.get(selector.planned[key].info.modules[0], {})
             assumptions |= dict.fromkeys(method.foresee(layer, leaves.keys()))
     round_heads(model, blueprint, plan.request.options, target)
-    fuse_shared_experts(model, config, torch.device("meta"))
+    fuse_shared_experts(model, config, plan.request.options, torch.device("meta"))
     if target.capability is not None and None in shared_experts_of(model):
         assumptions["the decode kernels have room for the shared expert"] = None
     hoist_norms(model, config, plan.request.options)

@@ -129,7 +129,9 @@ class _Startup:
         check_no_probe_leftovers(model)
         round_heads(model, self.blueprint, plan.request.options, Target.here())
         check_experts_can_move(model)
-        fuse_shared_experts(model, self.config, torch.device(self.config.device_config.device_type))
+        fuse_shared_experts(
+            model, self.config, plan.request.options, torch.device(self.config.device_config.device_type)
+        )
         hoist_norms(model, self.config, plan.request.options)
         check_flag_acts(model, plan, self.blueprint)
         extend_compile_key(self.config, model, plan.request.options)

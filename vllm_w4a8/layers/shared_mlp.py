@@ -21,6 +21,7 @@ from ..kernels.quant_types import QuantType
 from .linear import W4A8LinearMethod
 
 _PROBE_SIZE = 100.0  # of the values that a module is tried on: beyond any model's clamp
+_PROBE_ROWS = 1, 260  # its code may depend on the batch
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,7 @@ class SharedMLP:
     gate: Any = None
 
     @classmethod
-    def of(cls, module: nn.Module, hidden: int) -> "SharedMLP | None":
+    def of(cls, module: nn.Module, hidden: int, dtype: torch.dtype) -> "SharedMLP | None":
         """None if the module has other layers, or if its own code does anything else."""
         leaves = [leaf for leaf in module.modules() if next(leaf.children(), None) is None]
         kinds = MergedColumnParallelLinear, SiluAndMul, RowParallelLinear, ReplicatedLinear
@@ -41,7 +42,8 @@ class SharedMLP:
         if [len(alike) for alike in found] != [1, 1, 1, len(leaves) - 3] or len(leaves) > 4:
             return None
         mlp = cls(*(leaf for alike in found for leaf in alike))
-        return mlp if mlp._is_plain(hidden) and mlp._describes(module, hidden) else None
+        tries = (mlp._describes(module, hidden, rows, dtype) for rows in _PROBE_ROWS)
+        return mlp if mlp._is_plain(hidden) and all(tries) else None
 
     @property
     def width(self) -> int:
@@ -59,11 +61,11 @@ class SharedMLP:
             and down.input_is_parallel
         )
 
-    def _describes(self, module: nn.Module, hidden: int) -> bool:
+    def _describes(self, module: nn.Module, hidden: int, rows: int, dtype: torch.dtype) -> bool:
         """Each layer answers with random values and notes what it was given, so no weight plays a part."""
         generator, given = torch.Generator().manual_seed(0), {}
         x, wide, narrow, y, logit = (
-            _PROBE_SIZE * torch.randn(4, n, generator=generator, device="cpu", dtype=torch.float32)
+            _PROBE_SIZE * torch.randn(rows, n, generator=generator, device="cpu", dtype=dtype)
             for n in (hidden, 2 * self.width, self.width, hidden, 1)
         )
         logit /= _PROBE_SIZE

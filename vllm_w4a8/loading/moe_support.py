@@ -99,6 +99,8 @@ def routes_as_declared(runner: Any) -> bool:
     """A model may bring a router of its own, or a runner that expects vLLM's router to be called."""
     router = runner.router
     stock = type(router).__name__ in _ROUTERS and getattr(router, "bias_vl", None) is None
+    own = getattr(router, "custom_routing_function", None)
+    stock = stock and own in (None, runner.routed_experts.custom_routing_function)
     return stock and (is_plain(runner.routed_experts) or type(runner) is MoERunner)
 
 

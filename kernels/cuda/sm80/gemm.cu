@@ -76,6 +76,10 @@ INLINE bool reduce_split_k(Accumulators& acc) {
   return true;
 }
 
+// Warps leave their MMAs at different times, so copies that one issues afterwards overlap with another's MMAs. That
+// takes a stage and some registers to spare.
+constexpr bool FETCHES_LATE = STAGES > 2 && SUMS < 128;
+
 extern "C" __global__ __launch_bounds__(THREADS, CTAS_PER_SM) void gemm(const __grid_constant__ Params p) {
   const int warp = threadIdx.x % SET_THREADS / 32, lane = threadIdx.x % 32;
   pdl_wait_and_launch_dependents();
@@ -92,12 +96,10 @@ extern "C" __global__ __launch_bounds__(THREADS, CTAS_PER_SM) void gemm(const __
       __syncthreads();  // this stage is whole, and the one before is free
       if (step == 0) rows = header.work.rows;
       if (rows == 0) return;
-      // Warps leave their MMAs at different times, so copies issued afterwards overlap with another's. That leaves the
-      // copies one step less, which two stages cannot spare.
-      if (STAGES == 2) fetcher.fetch((stage ? stage : STAGES) - 1);
+      if (!FETCHES_LATE) fetcher.fetch((stage ? stage : STAGES) - 1);
       if (SPLIT_K == 1 || first_column(step) < p.k)
         multiply_rows<16, TILE_M>(rows, acc, shared->stages[stage][own_set()], warp, lane);
-      if (STAGES > 2) fetcher.fetch((stage ? stage : STAGES) - 1);
+      if (FETCHES_LATE) fetcher.fetch((stage ? stage : STAGES) - 1);
       stage = next_in_ring(stage);
     } while (++step < count_steps(p));
     if (SPLIT_K > 1 && !reduce_split_k(acc)) continue;

@@ -1,4 +1,7 @@
+from types import SimpleNamespace
+
 import pytest
+import torch
 
 from vllm_w4a8.kernels.runtime import device
 from vllm_w4a8.kernels.runtime.nvrtc import Target
@@ -26,3 +29,10 @@ def test_any_other_setting_is_refused(monkeypatch, setting, real):
     monkeypatch.setenv("W4A8_CAPABILITY", setting)
     with pytest.raises(ValueError, match=f"W4A8_CAPABILITY can be .* it is '{setting}'"):
         acting_capability(real)
+
+
+def test_a_card_whose_driver_reports_no_rates_still_has_some(monkeypatch):
+    found = SimpleNamespace(memory_clock_rate=0, memory_bus_width=256, clock_rate=0, multi_processor_count=48)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda given: found)
+    monkeypatch.setattr(device, "capability", lambda given: 121)
+    assert min(device.card.__wrapped__(torch.device("cuda"))) > 0
