@@ -36,7 +36,10 @@ INLINE Choice local_choice(const Params& p, int token) {
 
 extern "C" __global__ __launch_bounds__(512, 2) void moe_decode(const __grid_constant__ Params p) {
   const Partition part(p);
-  const u32 token = part.out_row / TOP_K, readers = max(blockDim.x - 32, 32u);  // the last warp chooses meanwhile
+  // The last warp chooses while the others read. With a shared expert it later reads their sums, and racecheck orders
+  // that only if it has met every barrier, `measure`'s too.
+  const u32 readers = SHARED_BITS && !p.row_scales ? blockDim.x : max(blockDim.x - 32, 32u);
+  const u32 token = part.out_row / TOP_K;
   const InputRows<CHOICES> rows(p.x + i64(token) * p.x_stride, readers);
   Gemv gemv(p, part);
   IF_SHARED(SharedExpert shared_expert(p, part));

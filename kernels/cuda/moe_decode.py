@@ -20,7 +20,7 @@ from .macros import Numerics, RouterKind
 _MAX_WARPS = 16  # in a thread block
 _STAGES = 3
 _SHARED_STAGES = 2
-_SHARED_AHEAD = 6, 6  # the further tiles that a warp of each kernel has L2 fetch
+_SHARED_AHEAD = 6, 0  # the further tiles that a warp of each kernel has L2 fetch
 
 
 class Params(NamedTuple):

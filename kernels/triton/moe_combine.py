@@ -49,7 +49,8 @@ def _combine(
     for choice in tl.static_range(1, TOP_K):
         rows += (tl.load(places + choice, real, -1, cache_modifier=".cg"),)  # type: ignore[assignment]
     pdl_wait_and_launch_dependents(ARCH)
-    inside, dtype = (column < width) & real, Out.dtype.element_ty
+    inside = (column < width) & real
+    dtype = Out.dtype.element_ty
     shared = tl.load(Shared + token * shared_stride + column, inside & (shares > 0), 0.0)
     gates = tl.load(Gates + token, real & (shares > 1), 1.0)
     total = tl.zeros((TOKENS, COLUMNS), tl.float32)

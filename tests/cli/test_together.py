@@ -12,14 +12,14 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.support.kernels import ON_GPU, slow_without_a_gpu
+from tests.support.kernels import ON_GPU
 from tests.support.large_model import QWEN3_30B_A3B, write_qwen3_moe
 from tests.support.models import write_tokenizer
 from tests.support.quantizer import TEMPLATE
 from vllm_w4a8.quantize.settings import CHATS
 from vllm_w4a8.quantize.target import REPORT
 
-pytestmark = slow_without_a_gpu
+pytestmark = [] if ON_GPU else pytest.mark.slow
 
 WIDTH = 512 if ON_GPU else 128
 SHAPE = QWEN3_30B_A3B | dict(hidden_size=2 * WIDTH, moe_intermediate_size=WIDTH, num_experts=16)
