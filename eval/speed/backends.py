@@ -60,9 +60,8 @@ class Backend:
         return self.may_be_humming and (self.activations, self.form) == ("bf16", "int4")
 
     def _inputs_by_environment(self, experts: bool) -> bool:
-        """On a GPU, vLLM has no compressed-tensors scheme for INT4 x INT8 experts. FP4 declares no 8 bits."""
-        undeclared = ("int8",) if self.form == "int4" else ("int8", "fp8")
-        return experts and self.kernel == "humming" and self.activations in undeclared
+        """vLLM has no scheme for INT4 x INT8 experts, and its FP8 one takes few shapes. FP4 has none."""
+        return experts and self.kernel == "humming" and self.activations != "bf16"
 
     def environment(self, experts: bool) -> dict[str, str]:
         if self._inputs_by_environment(experts):

@@ -63,14 +63,7 @@ class Benchmark:
         release_memory()
         self.row["kernel"] = self.llm.apply_model(kernels_of)[0]
         self.row["weight_bytes"] = self.llm.collective_rpc(weight_bytes)[0]
-        try:
-            self.row |= verdict(self._error(), TOLERANCE)
-        except Exception as error:  # the engine may still be fit to time
-            self.row["failure"] = f"not checked: {describe_error(error)}"
-        try:
-            self.row |= self._spread()
-        except Exception as error:
-            self.row["spread"] = f"not measured: {describe_error(error)}"
+        self.row |= verdict(self._error(), TOLERANCE) | self._spread()
         if is_ours(self.job.backend):
             from vllm_w4a8.report import report
 
@@ -126,10 +119,15 @@ class Benchmark:
     def _sample(self, clock: Clock) -> dict[str, float]:
         """What it prints heads the profiler's lists of kernels in the log."""
         llm, model = self.llm, self.model
+
+        def prefill() -> float:
+            generate(llm, [[0]], greedy(1))  # after any call to the workers, an 8-bit head is rounded again
+            return prefill_tokens_per_s(llm, *model.prefill, clock)
+
         print("Prefill, without graphs and then with")
         with without_graphs(llm):
-            sample = {"prefill_tokens_per_s": prefill_tokens_per_s(llm, *model.prefill, clock)}
-        sample["graph_prefill_tokens_per_s"] = prefill_tokens_per_s(llm, *model.prefill, clock)
+            sample = {"prefill_tokens_per_s": prefill()}
+        sample["graph_prefill_tokens_per_s"] = prefill()
         for batch in 1, BATCH:
             print(f"Batch {batch}: a short answer, and then {model.generated} more tokens")
             sample[f"batch_{batch}_ms"] = decode_ms_per_token(
@@ -168,12 +166,15 @@ class Benchmark:
         seen: dict[nn.Module, list[Tensor]] = {}
 
         def note(router: nn.Module, inputs: Any, output: Any) -> None:
-            if output[0].numel():  # a hoisted router gives the model's own code nothing
-                seen.setdefault(router, []).append(route(output[0], size)[1])
+            logits = output[0] if isinstance(output, tuple) else output
+            if logits.numel():  # a hoisted router gives the model's own code nothing
+                seen.setdefault(router, []).append(route(logits, size)[1])
 
         def watch(model: nn.Module) -> list[Any]:
             return [
-                m.register_forward_hook(note) for name, m in model.named_modules() if name.endswith(".gate")
+                m.register_forward_hook(note)
+                for name, m in model.named_modules()
+                if name.endswith(self.model.router_name)
             ]
 
         [hooks] = self.llm.apply_model(watch)

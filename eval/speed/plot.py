@@ -1,6 +1,7 @@
 """Draw the plots and write tables.md from the benchmark's data files."""
 
 import argparse
+import math
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from .results import Data, place
 from .shapes import ENGINE_SUITES
 from .summary import summary
 
+_COLUMNS = 4
 _OURS = ("#c1121f", "#f77f00", "#e0a800", "#d46a9f")
 _PEERS = ("#1d4e89", "#00a6c0", "#6a8eff", "#2a9d5c", "#7b4fa3", "#7a6a53", "#8d99ae", "#333333")
 
@@ -27,9 +29,10 @@ def _colours(data: Data) -> dict[str, str]:
 
 
 def _panels(count: int, width: float, title: str) -> tuple[Figure, list[Any]]:
-    figure = Figure(figsize=(max(8, count * width), 4.2), layout="constrained")
+    columns, rows = min(count, _COLUMNS), math.ceil(count / _COLUMNS)
+    figure = Figure(figsize=(max(8, columns * width), 1 + 3.2 * rows), layout="constrained")
     figure.suptitle(title)
-    panels = list(figure.subplots(1, count, squeeze=False)[0])
+    panels = [figure.add_subplot(rows, columns, 1 + place) for place in range(count)]
     for panel in panels:
         panel.spines[["top", "right"]].set_visible(False)
     return figure, panels
@@ -113,7 +116,7 @@ def main(arguments: list[str] | None = None) -> None:
     (out / "tables.md").write_text(tables.markdown(files))
     for data in files.values():
         for name, figure in figures(data):
-            figure.savefig(out / f"{name}.png", dpi=130)
+            figure.savefig(out / f"{name}.png", dpi=100)
     print(summary(files))
 
 

@@ -8,8 +8,8 @@ from ..utils import ceil_div
 from ..weights import BLOCK_K, LayerFormats, WeightFormat
 from .tiles import Tile
 
-_DECODE_ISSUE, _TILED_ISSUE = 0.6, 0.8  # warp tiles in the time that their instructions alone would take
-_REPEATS = 0.6  # the share of an expert's further slots that read it from memory again
+_DECODE_ISSUE, _TILED_ISSUE = 0.57, 0.8  # warp tiles in the time that their instructions alone would take
+_REPEATS = 0.5  # the share of an expert's further slots that read it from memory again
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,6 +57,12 @@ def warp_tile_instructions(form: WeightFormat) -> int:
     return (213 if fp8 else 150) + (41 if fp8 else 12) * form.scale_words
 
 
+def _issuing_microseconds(form: WeightFormat, card: Card) -> float:
+    """For one expert on the whole card, whose multiprocessors each issue four instructions a clock."""
+    warp_tiles = form.n / 16 * (form.padded_k / BLOCK_K + 0.6)
+    return warp_tiles * warp_tile_instructions(form) / (4 * card.multiprocessors * card.megahertz)
+
+
 def decode_is_faster(
     tokens: int, top_k: int, routed: int, layer: LayerFormats, card: Card, spared: float
 ) -> bool:
@@ -67,14 +73,7 @@ def decode_is_faster(
     slots, local = tokens * top_k, layer[0].experts / routed
     visited, processors = visited_experts(tokens, top_k, routed), card.multiprocessors
     fetching = local * sum(f.packed_bytes / f.experts for f in layer) / card.bytes_per_microsecond / 0.875
-    first, second = (  # at one instruction a clock on each of a multiprocessor's four schedulers
-        f.n
-        / 16
-        * (f.padded_k / BLOCK_K + 0.6)
-        * warp_tile_instructions(f)
-        / (4 * processors * card.megahertz)
-        for f in layer
-    )
+    first, second = (_issuing_microseconds(form, card) for form in layer)
     shares = processors / max(processors // slots, 1) * ceil_div(slots, processors)  # a slot has whole blocks
     decode = max(
         (shares * first + slots * second) / _DECODE_ISSUE, (visited + _REPEATS * (slots - visited)) * fetching

@@ -95,9 +95,12 @@ def test_tiles_follow_the_card():
     assert plans.estimate(1, narrow, a100).tiles[0].split_k > 1
 
 
-def test_slower_memory_keeps_more_tokens_on_the_decode_kernels():
-    layer = k.weight_format(8, 28672, 4096, "ampere", gated=True), k.weight_format(8, 4096, 14336, "ampere")
-    fast = k.CARDS["A100"]
-    slow = fast._replace(bytes_per_microsecond=fast.bytes_per_microsecond / 4)
-    taken = [sum(sm80.decode_is_faster(n, 2, 8, layer, card) for n in range(1, 40)) for card in (fast, slow)]
-    assert 0 < taken[0] < taken[1] == 16
+def test_the_decode_kernels_limit_follows_the_cards_rates():
+    """They repeat an expert's dequantizing for each token, and some of its reads."""
+    layer = k.weight_format(128, 1536, 2048, "ampere", gated=True), k.weight_format(128, 2048, 768, "ampere")
+    card = k.CARDS["A100"]
+    slower = card._replace(megahertz=card.megahertz / 2), card._replace(bytes_per_microsecond=0.25e6)
+    most, *fewer = (
+        sum(sm80.decode_is_faster(n, 8, 128, layer, each) for n in range(1, 40)) for each in (card, *slower)
+    )
+    assert all(0 < tokens < most for tokens in fewer)
