@@ -221,9 +221,7 @@ def shared_expert(x: Tensor, shared: SharedExpert, quantized: tuple[Tensor, Tens
 
 
 def add_shared(routed: Tensor, shared: Tensor, routed_scale: float) -> Tensor:
-    """In float32, rounded once. On a GPU it is one launch."""
-    if routed.is_cuda:
-        return torch.add(shared, routed, alpha=routed_scale)
+    """In float32, rounded once."""
     return (shared.float() + routed_scale * routed.float()).to(routed.dtype)
 
 

@@ -118,6 +118,8 @@ def run_summed(
         fused.pending = fused.mlp.output(shared_input, fused.routed_scale)
     else:
         shared, routed = run_moe(runner, x, router_logits, shared_input, input_ids)
+        if x.is_cuda:  # where this one launch rounds as the reference does
+            return torch.add(shared, routed, alpha=fused.routed_scale)
         return reference.add_shared(routed, shared, fused.routed_scale)
     try:
         total = run_routed_experts(runner, x, router_logits, input_ids)
