@@ -63,6 +63,7 @@ USED_IN = {
     f"{_RELOAD}.direct": "_direct_reload_begun",
     f"{_MODELS}.utils:AutoWeightsLoader": "_load_param",
     "vllm.models.qwen4_exp.nvidia.ngram_embedding": "ple_embedding_dtype",
+    f"{_MODELS}.gemma4:Gemma4Router": "routing_function per_expert_scale",
     f"{_MODELS}.llama4": "supports_moe_loading",
 }
 # The classes of objects that vLLM hands us, where we import nothing from their modules.
@@ -120,6 +121,7 @@ def our_own_names():
         "answer_tokens",
         "prompt_tokens",
     }  # made from strings
+    names.add("__self__")  # Python's
     for node in (node for tree in trees().values() for node in ast.walk(tree)):
         if isinstance(node, ast.FunctionDef | ast.ClassDef):
             names.add(node.name)
