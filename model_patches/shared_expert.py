@@ -28,7 +28,7 @@ from ..layers.moe import W4A8MoEMethod
 from ..layers.moe_shared import FusedShared
 from ..layers.shared_mlp import SharedMLP
 from ..loading.experts import DOWN, GATE_UP
-from ..loading.moe_support import moves_tokens
+from ..loading.moe_support import first_present, moves_tokens
 from ..options import Options
 
 
@@ -74,7 +74,7 @@ def _obstacle(runner: Any, config: VllmConfig, options: Options) -> Apart | None
         or method.maps_inputs
         or not method.fused,
     }
-    return next((reason for reason, applies in obstacles.items() if applies), None)
+    return first_present(obstacles)
 
 
 def _fuse(runner: Any, device: torch.device) -> Apart | None:

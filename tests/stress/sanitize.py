@@ -75,7 +75,7 @@ def kernel_names(chosen: list[str]) -> set[str]:
 
 
 def run(prefix: list[str], arguments: list[Any], log: Path, deadline: float) -> Run:
-    command = [*prefix, sys.executable, "-m", "tests.stress.sanitize_cases", *map(str, arguments)]
+    command = [*prefix, sys.executable, "-m", "tests.stress.sanitize_worker", *map(str, arguments)]
     settings = {"OMP_NUM_THREADS": "1"} | ({"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"} if prefix else {})
     with log.open("w") as output:
         process = subprocess.Popen(

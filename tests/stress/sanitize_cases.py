@@ -1,18 +1,8 @@
-"""A launch of every kernel at small ragged shapes, and the processes of `sanitize` that run them.
+"""A launch of every kernel at small ragged shapes, for `sanitize`."""
 
-One process builds a case's tensors and saves the call. A sanitized one only loads and runs it, so nothing but
-the plugin's kernels is instrumented, and each tensor is an allocation of its exact size.
-"""
-
-import hashlib
-import json
-import sys
-import time
-import traceback
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -32,7 +22,6 @@ from vllm_w4a8.kernels.moe import (
     SharedOutput,
     TopK,
     pipeline,
-    scratch,
 )
 from vllm_w4a8.kernels.quant_types import FP4, INT4, Element
 from vllm_w4a8.kernels.runtime.device import capability, shared_bytes
@@ -41,11 +30,8 @@ from vllm_w4a8.kernels.tuning.plans import Plan
 from vllm_w4a8.kernels.tuning.tiles import Tile
 from vllm_w4a8.kernels.weights import InputMap
 
-from .sanitize import ALL_BUILT
-
 Call = Callable[[], Any]  # returns tensors
 Cases = Iterator[tuple[str, Callable[[], Call]]]
-OVERRUN = "planted overrun"
 _ROUTERS = {  # the experts, the logits' type, the scoring, and the bias's type
     "biased sigmoid groups": (40, torch.float32, Scoring("sigmoid", 4, 2, 2.5), torch.float32),
     "softmax groups": (160, torch.bfloat16, Scoring("softmax", 8, 3, 16.0), None),
@@ -63,14 +49,6 @@ def _positive(*shape: int, size: float = 1.0) -> Tensor:
 
 def _order(count: int, width: int, padding: int) -> Tensor:
     return (_random(count, width, dtype=torch.float32).argsort(-1) - padding).clamp(min=-1).int()
-
-
-def _apart(memory: Tensor, *parts: scratch.Part) -> Iterator[Tensor]:
-    """In place of `scratch.cut`: an overrun from one part of the scratch into the next then shows."""
-    for shape, dtype in parts:
-        # The GEMMs look a tile up before they know the count, and then drop the entries beyond it.
-        tiles = dtype == torch.int32 and len(shape) == 2
-        yield torch.zeros(shape, dtype=dtype).to(k.DEVICE) if tiles else memory.new_empty(shape, dtype=dtype)
 
 
 def _run_moe(x: Tensor, weights: Any, routing: Routing, plan: Plan | None, **given: Any) -> Tensor:
@@ -239,7 +217,7 @@ def _gemv(tokens: int, hoisted: bool) -> Call:
     return partial(ops.byte_gemv, *inputs, values, _positive(4496, 1, size=1e-3), _random(4496), k.MODEL)
 
 
-def _overrun() -> Call:
+def overrun() -> Call:
     """Five rows go into room for four, which memcheck must report."""
     q = _random(4, 40, dtype=k.INT8)
     return partial(norm_quant.quantize_rows, _random(5, 40), q=q, scales=_positive(5))
@@ -331,7 +309,7 @@ def _triton_cases(dtypes: list[torch.dtype]) -> Cases:
     yield "gptq fp4, last block", partial(_columns, 32, 13, FP4)
 
 
-def _cases(names: list[str]) -> Cases:
+def cases_of(names: list[str]) -> Cases:
     dtypes = [k.INT8] if 0 < capability(k.DEVICE) < 89 else [k.INT8, k.FP8]
     chosen = [backends.ON_GPU[name] for name in names]
     others = {"triton": _triton_cases, "ampere": _cuda_cases}
@@ -339,65 +317,3 @@ def _cases(names: list[str]) -> Cases:
     parts += [(each.name, _tiled_cases(each, dtypes)) for each in chosen]
     parts += [(name, cases(dtypes)) for name, cases in others.items() if name in names]
     return ((f"{backend}: {name}", make) for backend, cases in parts for name, make in cases)
-
-
-def _digest(call: Call) -> str:
-    result, digest = call(), hashlib.sha256()
-    for tensor in result if isinstance(result, tuple) else (result,):
-        if tensor is not None:
-            digest.update(tensor.cpu().contiguous().view(torch.uint8).numpy().tobytes())
-    return digest.hexdigest()[:12]
-
-
-def _build(make: Callable[[], Call], path: Path, name: str) -> dict[str, Any]:
-    torch.manual_seed(0)
-    torch.save(call := make(), path)
-    if name == OVERRUN:
-        return {}
-    activity = torch.profiler.ProfilerActivity.CUDA if k.ON_GPU else torch.profiler.ProfilerActivity.CPU
-    with torch.profiler.profile(activities=[activity]) as profile:
-        digest = _digest(call)
-    return {"digest": digest, "kernels": sorted({e.name for e in profile.events() if e.name.isidentifier()})}
-
-
-def _claims(mark: Path) -> bool:
-    """True for only one of the processes that ask."""
-    try:
-        mark.touch(exist_ok=False)
-    except FileExistsError:
-        return False
-    return True
-
-
-def main(step: str, folder: Path, names: list[str]) -> None:
-    """The step is "build", "overrun" or a tool. Its processes each take the next case that none has taken.
-
-    A line of JSON is printed before each case, and one after.
-    """
-    scratch.cut, cases = _apart, list(enumerate([(OVERRUN, _overrun), *_cases(names)]))
-    if step != "build":
-        cases = cases[:1] if step == "overrun" else cases[1:]
-    for number, (name, make) in cases:
-        if not _claims(folder / f"{number}.{step}"):
-            continue
-        path, built = folder / f"{number}.pt", folder / f"{number}.built"
-        while step != "build" and not built.exists() and not (folder / ALL_BUILT).exists():
-            time.sleep(0.05)
-        print(json.dumps({"starting": name}), flush=True)
-        start = time.monotonic()
-        try:
-            if step == "build":
-                result = _build(make, path, name)
-            else:
-                result = {"digest": _digest(torch.load(path, weights_only=False))}  # our own file
-        except Exception as error:
-            traceback.print_exc()
-            result = {"error": repr(error)[:300]}
-        built.touch()
-        print(json.dumps({"case": name, "seconds": round(time.monotonic() - start, 1)} | result), flush=True)
-        if "error" in result and k.ON_GPU:
-            torch.cuda.synchronize()  # if the context is lost, this leaves the rest to other processes
-
-
-if __name__ == "__main__":
-    main(sys.argv[1], Path(sys.argv[2]), sys.argv[3:])

@@ -73,7 +73,7 @@ def run_moe(
 def run_routed_experts(runner: Any, x: Tensor, router_logits: Tensor, input_ids: Tensor | None) -> Tensor:
     """The same, as if the runner had no shared expert."""
     with overridden(runner, _shared_experts=None):
-        return runner._forward_impl(x, router_logits, None, input_ids)
+        return run_moe(runner, x, router_logits, None, input_ids)
 
 
 def shared_expert_of(runner: Any) -> nn.Module:

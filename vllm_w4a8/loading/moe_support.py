@@ -65,7 +65,7 @@ def unsupported_feature(layer: RoutedExperts) -> str | None:
     name, base = moe.activation.value, _ACTIVATIONS.get(moe.activation.value)
     swiglu = base is not None and base.function == "silu" and base.gated
     tuned = moe.swiglu_limit is not None or moe.swiglu_alpha not in (None, 1.0) or moe.swiglu_beta
-    return _first(
+    return first_present(
         {
             f"the expert activation {name!r}": base is None,
             f"swiglu_limit, swiglu_alpha or swiglu_beta with the activation {name!r}": tuned and not swiglu,
@@ -116,7 +116,7 @@ def need_for_router(layer: RoutedExperts, config: VllmConfig) -> RouterNeed | No
     # With neither groups nor a bias, vLLM drops the scale on a GPU.
     drops_scale = scoring.scale != 1 and not layer.use_grouped_topk and layer.e_score_correction_bias is None
     moe, parallel = layer.moe_config, layer.moe_config.moe_parallel_config
-    return _first(
+    return first_present(
         {
             RouterNeed.CUSTOM: (layer.custom_routing_function is not None and expert_scales_of(layer) is None)
             or moe.require_decomposed_backend
@@ -132,5 +132,5 @@ def need_for_router(layer: RoutedExperts, config: VllmConfig) -> RouterNeed | No
     )
 
 
-def _first(features: Mapping[_Key, object]) -> _Key | None:
+def first_present(features: Mapping[_Key, object]) -> _Key | None:
     return next((feature for feature, present in features.items() if present), None)
