@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from .moe import Activation, Epilogue, MoECall, RouterLogits, SharedExpert, TopK
+from .norm import Norm
 from .quant_types import Element
 from .weights import InputMap, KernelWeight
 
@@ -70,6 +71,18 @@ def rms_norm(
     unit = total * torch.rsqrt(total.square().mean(-1, keepdim=True) + eps)
     normed = unit * (weight.float() + 1) if zero_centered else unit.to(weight.dtype).float() * weight.float()
     return normed.to(x.dtype), None if residual is None else total.to(x.dtype)
+
+
+def norm(x: Tensor, call: Norm) -> None:
+    """Fill its outputs with `rms_norm` of x, and `quantize` of the normed values."""
+    total = q = scales = None
+    if call.weight is not None:
+        x, total = rms_norm(x, call.residual, call.weight, call.eps, call.zero_centered)
+    if call.q is not None:
+        q, scales = quantize(mapped(x, InputMap(None, call.pre_quant_scale)), call.q.dtype, call.static_scale)
+    for output, value in (call.q, q), (call.scales, scales), (call.normed, x), (call.total, total):
+        if output is not None and value is not None:
+            output.copy_(value)
 
 
 def router_logits(normed: Tensor, router: Tensor, bias: Tensor | None = None) -> Tensor:

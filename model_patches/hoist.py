@@ -2,6 +2,7 @@
 
 A linear that is the only reader gets the QuantizedActivation in place of a tensor. Where other code reads the
 norm's output too, as a MoE block's does, that gets the tensor and the QuantizedActivation goes round it.
+Before an unquantized linear, a norm takes the same kernel without its quantization.
 """
 
 from collections.abc import Sequence
@@ -12,12 +13,16 @@ from typing import Any
 from torch import Tensor, nn
 from vllm.config import CompilationMode, VllmConfig
 from vllm.model_executor.layers.fused_moe import MoERunner
+from vllm.model_executor.layers.fusion.quant_activation import get_input_quant_key
+from vllm.model_executor.layers.layernorm import RMSNorm
+from vllm.model_executor.layers.linear import UnquantizedLinearMethod
 
 from ..architectures import ATTENTION_NORM, HOISTS, NORMS, Hoist, Readers
+from ..kernels import ops
 from ..layers.quant_activation import NormedActivation, expose_stock_key
 from ..options import Options
 from .bypass import Bypass, can_bypass
-from .norm_quant import hoistable_key, rms_norm_input_quant
+from .norm_quant import has_kernel, hoistable_key, rms_norm_input_quant
 from .router import hoist_router
 
 # A decoder layer with one of these set gathers tokens from other ranks between its first norm and attention.
@@ -25,13 +30,14 @@ _SEQUENCE_PARALLEL = ("use_sequence_parallel_moe", "use_attn_reduce_scatter_for_
 
 
 class Unhoisted(Enum):
-    """Why a norm is left as it is. The values are for the summary."""
+    """Why a norm does not quantize. The values are for the summary."""
 
     OFF = "switched off"
     LORA = "LoRA adapters read unquantized inputs"
     COMPILED_ALL_REDUCE = 'vLLM fuses the all-reduce into them; "hoist": true takes them over'
     ALL_REDUCE = "vLLM fuses the all-reduce into them"
     SEQUENCE_PARALLEL = "sequence parallelism moves tokens after the norm"
+    UNQUANTIZED = "those before unquantized layers run in the same kernel, without quantizing"
     FLOATS = "the others feed layers that take floats, or reorder or scale them expert by expert"
     MOVED = "the layers that they feed are not where the plugin expects them"
     UNKNOWN = "the architecture is not one that the plugin hoists"
@@ -60,7 +66,7 @@ def hoist_norms(model: nn.Module, config: VllmConfig, options: Options) -> None:
             reason = reason or Unhoisted.ALL_REDUCE
         for name, places in row.norms.items():
             if (norm := getattr(layer, name)) is not None and "w4a8_unhoisted" not in vars(norm):
-                vars(norm)["w4a8_unhoisted"] = reason or _hoist(layer, name, places)
+                vars(norm)["w4a8_unhoisted"] = reason or _hoist(layer, name, places, options)
 
 
 def engine_reason(config: VllmConfig, options: Options) -> Unhoisted | None:
@@ -74,7 +80,7 @@ def engine_reason(config: VllmConfig, options: Options) -> Unhoisted | None:
     return Unhoisted.LORA if config.lora_config else None
 
 
-def _hoist(layer: nn.Module, name: str, places: Sequence[Readers]) -> Unhoisted | None:
+def _hoist(layer: nn.Module, name: str, places: Sequence[Readers], options: Options) -> Unhoisted | None:
     children: dict[str, Any] = dict(layer.named_modules(remove_duplicate=False))
     norm = children[name]
     if getattr(norm, "reduce_inputs", False):
@@ -87,16 +93,29 @@ def _hoist(layer: nn.Module, name: str, places: Sequence[Readers]) -> Unhoisted 
     first, *others = (children[path] for path in readers.paths)
     for consumer in first, *others:
         expose_stock_key(consumer)
+    if has_kernel(norm) and _is_unquantized(first):
+        norm.w4a8_reference = options.kernels == "reference"
+        _replace_forward(norm)
+        return Unhoisted.UNQUANTIZED
     if hoistable_key(norm, first) is None or (isinstance(first, MoERunner) and not can_bypass(first)):
         return Unhoisted.FLOATS
     alike = [other for other in others if _quantize_alike(norm, first, other)]
     norm.w4a8_edge = _Edge([first, *alike], readers.alone)
     if isinstance(first, MoERunner):
         hoist_router(first, children.get(readers.router) if readers.router else None)
+    _replace_forward(norm)
+    return None
+
+
+def _is_unquantized(layer: Any) -> bool:
+    plain = isinstance(getattr(layer, "quant_method", None), UnquantizedLinearMethod)
+    return plain and get_input_quant_key(layer) is None
+
+
+def _replace_forward(norm: Any) -> None:
     norm.forward = MethodType(_hoisted_forward, norm)
     if hasattr(norm, "forward_fused"):
         norm.forward_fused = MethodType(_hoisted_forward_fused, norm)
-    return None
 
 
 def _quantize_alike(norm: nn.Module, first: Any, other: Any) -> bool:
@@ -137,7 +156,10 @@ def edges_of(model: nn.Module) -> dict[str, list[str]]:
 
 
 def _produce(norm: Any, x: Tensor, residual: Tensor | None) -> tuple[Any, Tensor]:
-    edge = norm.w4a8_edge
+    if (edge := getattr(norm, "w4a8_edge", None)) is None:
+        given = norm.weight, norm.variance_epsilon, not isinstance(norm, RMSNorm)
+        normed, added = ops.rms_norm(x, residual, *given, reference=norm.w4a8_reference or not x.is_cuda)
+        return normed, x if added is None else added
     output, total = rms_norm_input_quant(norm, x, residual, edge.consumer, len(edge.bypasses) > 0)
     if not edge.bypasses or not isinstance(output, NormedActivation):
         return output, total

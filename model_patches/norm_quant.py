@@ -78,12 +78,16 @@ def rms_norm_input_quant(
     return NormedActivation(q, scale, x.dtype, x.shape, key, normed, logits), x if total is None else total
 
 
+def has_kernel(norm: nn.Module | None) -> bool:
+    """Whether our kernels compute what this norm does."""
+    if isinstance(norm, RMSNorm):
+        return norm.has_weight and norm.variance_size_override is None
+    return is_zero_centered(norm)
+
+
 def hoistable_key(norm: nn.Module | None, consumer: nn.Module | None) -> QuantKey | None:
     """The key that the consumer asks for, if a fused kernel can produce it in place of this norm."""
-    if isinstance(norm, RMSNorm):
-        if not norm.has_weight or norm.variance_size_override is not None:
-            return None
-    elif not is_zero_centered(norm):
+    if not has_kernel(norm):
         return None
     layer = _weights_of(consumer)
     method = getattr(layer, "quant_method", None)

@@ -42,7 +42,7 @@ class Report:
 
     layers: dict[str, dict[str, int]]  # kind of layer -> what it runs -> how many do
     norms: int  # those before a decoder layer's attention and its MLP or experts
-    norms_hoisted: int
+    norms_hoisted: int  # those that quantize for the layers after them
     bytes_held: int  # by the weights in this process; the references hold 4-bit weights as whole bytes
     bytes_packed: int  # on a GPU, with the unquantized weights at 16 bits
     bytes_unquantized: int  # with every weight at 16 bits
@@ -56,6 +56,7 @@ class Report:
     why_unhoisted: tuple[str, ...] = ()
     outliers: tuple[Guard, ...] = ()
     bytes_to_spare: dict[str, int] = field(default_factory=dict)  # of each step's reads, by an option at 8
+    norms_unquantized: int = 0  # those that run in the same kernel, before unquantized layers
 
     def __str__(self) -> str:
         packed, unquantized = self.bytes_packed / 2**30, self.bytes_unquantized / 2**30
@@ -127,6 +128,7 @@ def report(model: nn.Module) -> Report:
         layers=by_kind | ({"head": dict(Counter(head.describe() for head in heads))} if heads else {}),
         norms=len(norms),
         norms_hoisted=norms.count(None),
+        norms_unquantized=norms.count(Unhoisted.UNQUANTIZED),
         bytes_held=held + copies,
         bytes_packed=packed + copies + floats * _HALF,
         bytes_unquantized=(quantized + floats) * _HALF,

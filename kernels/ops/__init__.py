@@ -7,6 +7,7 @@ A dynamic activation scale is float32 [..., 1]; a static one has one element.
 from .dense import linear
 from .experts import fuses_top_k, load_shared, moe, moe_scratch_bytes, shared_tokens
 from .gemv import byte_gemv, gemv_tokens
+from .norm import new_norm, rms_norm, run_norm
 from .norm_blocks import rms_norm_quant_blocks
 from .norm_quant import max_routed_tokens, quantize, rms_norm_quant, rms_norm_route
 from .preparation import folds, prepare, weight_format
@@ -21,11 +22,14 @@ __all__ = [
     "max_routed_tokens",
     "moe",
     "moe_scratch_bytes",
+    "new_norm",
     "prepare",
     "quantize",
+    "rms_norm",
     "rms_norm_quant",
     "rms_norm_quant_blocks",
     "rms_norm_route",
+    "run_norm",
     "shared_tokens",
     "weight_format",
 ]

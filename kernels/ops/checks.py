@@ -115,6 +115,19 @@ def check_norm(x: Tensor, residual: Tensor | None, weight: Tensor | None) -> Non
         raise ValueError(f"the residual has shape {tuple(residual.shape)}, the input {tuple(x.shape)}")
 
 
+def check_rows(
+    x: Tensor,
+    residual: Tensor | None,
+    weight: Tensor | None,
+    static: Tensor | None,
+    pre_quant_scale: Tensor | None,
+) -> None:
+    check_norm(x, residual, weight)
+    if static is not None:
+        check_scale(static, 1, "static")
+    check_vectors(pre_quant_scale, torch.float32, (1,), x.shape[-1], "pre-quant scale")
+
+
 def check_input(q: Tensor, form: WeightFormat) -> None:
     dtype = form.activation.element.dtype
     if q.dtype != dtype or q.shape[-1] != form.k:

@@ -5,10 +5,11 @@ from torch import Tensor
 
 from .. import reference as references
 from ..runtime import launch_cache
-from ..triton import moe_gather, norm_quant, norm_router
+from ..triton import moe_gather, norm_router
 from ..weights import InputMap
-from .checks import check_map, check_norm, check_scale, check_vectors
+from .checks import check_map, check_rows, check_vectors
 from .library import register
+from .norm import new_norm, run_norm
 
 _loaded: set[tuple[object, ...]] = set()
 
@@ -92,19 +93,6 @@ def max_routed_tokens(router: Tensor) -> int:
     return norm_router.max_tokens(router)
 
 
-def _check_rows(
-    x: Tensor,
-    residual: Tensor | None,
-    weight: Tensor | None,
-    static: Tensor | None,
-    pre_quant_scale: Tensor | None,
-) -> None:
-    check_norm(x, residual, weight)
-    if static is not None:
-        check_scale(static, 1, "static")
-    check_vectors(pre_quant_scale, torch.float32, (1,), x.shape[-1], "pre-quant scale")
-
-
 def _quantize_rows_outputs(
     x: Tensor,
     residual: Tensor | None,
@@ -117,13 +105,9 @@ def _quantize_rows_outputs(
     reference: bool,
     pre_quant_scale: Tensor | None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """An op cannot return None, so an output that is not wanted is empty."""
-    return (
-        x.new_empty(x.shape, dtype=dtype),
-        x.new_empty((*x.shape[:-1], 1) if static_scale is None else 0, dtype=torch.float32),
-        x.new_empty(x.shape if keep_normed else 0),
-        x.new_empty(0 if residual is None else x.shape),
-    )
+    given = x, residual, weight, eps, zero_centered, dtype, static_scale, keep_normed, pre_quant_scale
+    q, scales, normed, total = new_norm(*given)[1]
+    return q, scales, normed, total
 
 
 def _quantize_rows(
@@ -138,42 +122,10 @@ def _quantize_rows(
     reference: bool,
     pre_quant_scale: Tensor | None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    outputs = _quantize_rows_outputs(
-        x, residual, weight, eps, zero_centered, dtype, static_scale, keep_normed, reference, pre_quant_scale
-    )
-
-    def work() -> None:
-        _check_rows(x, residual, weight, static_scale, pre_quant_scale)
-        q, (scales, kept, total) = outputs[0], (output if output.numel() else None for output in outputs[1:])
-        norm_quant.quantize_rows(
-            x,
-            q=q,
-            scales=scales,
-            static_scale=static_scale,
-            pre_quant_scale=pre_quant_scale,
-            residual=residual,
-            total=total,
-            weight=weight,
-            eps=eps,
-            zero_centered=zero_centered,
-            normed=kept,
-        )
-
-    if not reference:
-        facts = "rows", eps, zero_centered, dtype, keep_normed
-        launch_cache.run(work, facts, (x, residual, weight, static_scale, pre_quant_scale), outputs)
-        return outputs
-    _check_rows(x, residual, weight, static_scale, pre_quant_scale)
-    normed, total = (
-        (x, None) if weight is None else references.rms_norm(x, residual, weight, eps, zero_centered)
-    )
-    quantized = references.quantize(
-        references.mapped(normed, InputMap(None, pre_quant_scale)), dtype, static_scale
-    )
-    for output, value in zip(outputs, (*quantized, normed, total), strict=True):
-        if output.numel() and value is not None:
-            output.copy_(value)
-    return outputs
+    given = x, residual, weight, eps, zero_centered, dtype, static_scale, keep_normed, pre_quant_scale
+    norm, (q, scales, normed, total) = new_norm(*given)
+    run_norm(x, norm, reference)
+    return q, scales, normed, total
 
 
 register("quantize_rows", _quantize_rows, _quantize_rows_outputs)
@@ -237,7 +189,7 @@ def _route_rows(
         outputs = *apart, x.new_empty((*x.shape[:-1], len(router)), dtype=logits_dtype)
 
     def work() -> None:
-        _check_rows(x, residual, weight, static_scale, pre_quant_scale)
+        check_rows(x, residual, weight, static_scale, pre_quant_scale)
         _check_router(x, router, bias)
         norm_router.norm_and_route(
             x,

@@ -1,4 +1,4 @@
-"""Quantizes rows to 8 bits, after a residual add and an RMSNorm if asked. A row is read once."""
+"""A residual add, an RMSNorm and quantization to 8 bits, each if asked. A row is read once."""
 
 import torch
 import triton
@@ -39,6 +39,56 @@ def normalized(
         return (x.to(weight.dtype).to(tl.float32) * weight.to(tl.float32)).to(DTYPE)
 
 
+@triton.jit
+def store_rows(
+    x: tl.tensor,
+    weight: tl.tensor,
+    row_weights: tl.tensor,
+    StaticScale: tl.tensor,
+    PreQuantScale: tl.tensor,
+    Q: tl.tensor,
+    Scales: tl.tensor,
+    Normed: tl.tensor,
+    Total: tl.tensor,
+    row: tl.tensor,
+    rows: int,
+    eps: float,
+    DTYPE: tl.constexpr,
+    WIDTH: tl.constexpr,
+    GROUP: tl.constexpr,
+    ZERO_CENTERED: tl.constexpr,
+    FP8: tl.constexpr,
+    ARCH: tl.constexpr,
+) -> None:
+    """All that follows the residual add, for float32 x [ROWS, COLUMNS]. None switches a step off."""
+    ROWS: tl.constexpr = x.shape[0]
+    COLUMNS: tl.constexpr = x.shape[1]
+    column = tl.arange(0, COLUMNS)[None, :]
+    inside, place = (row < rows) & (column < WIDTH), row * WIDTH + column
+    if Total is not None:
+        tl.store(Total + place, x.to(DTYPE), inside)
+    if weight is not None:
+        normed = normalized(x, weight, eps, DTYPE, WIDTH, ZERO_CENTERED)
+        if Normed is not None:
+            tl.store(Normed + place, normed, inside)
+        x = normed.to(tl.float32)
+    if PreQuantScale is not None:
+        x *= tl.load(PreQuantScale + column, column < WIDTH, 0.0)
+    if Q is not None and GROUP is None:
+        scales = dynamic_scales(x, FP8) if StaticScale is None else tl.load(StaticScale)
+        tl.store(Q + place, quantized_bytes(x, scales, FP8, ARCH), inside)
+        if row_weights is not None:
+            scales *= row_weights
+        if StaticScale is None:
+            tl.store(Scales + row, scales, row < rows)
+    elif Q is not None:
+        groups = tl.reshape(x, (ROWS * COLUMNS // GROUP, GROUP))
+        scales, group = dynamic_scales(groups, FP8), tl.arange(0, COLUMNS // GROUP)[None, :]
+        tl.store(Q + place, tl.reshape(quantized_bytes(groups, scales, FP8, ARCH), (ROWS, COLUMNS)), inside)
+        scales = tl.reshape(scales, (ROWS, COLUMNS // GROUP))
+        tl.store(Scales + group * rows + row, scales, (row < rows) & (group < WIDTH // GROUP))
+
+
 @triton.jit(do_not_specialize=["rows", "independent"])
 def _quantize_rows(
     X: tl.tensor,
@@ -70,41 +120,37 @@ def _quantize_rows(
         rows = tl.load(UsedRows, cache_modifier=".cg")
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     column = tl.arange(0, COLUMNS)[None, :]
-    inside, place = (row < rows) & (column < WIDTH), row * WIDTH + column
-    dtype = X.dtype.element_ty
-    if Weight is not None:
-        weight = tl.load(Weight + column, column < WIDTH, 0.0)
+    inside = (row < rows) & (column < WIDTH)
+    weight = None if Weight is None else tl.load(Weight + column, column < WIDTH, 0.0)
     # The GEMM that follows can start at once: until it waits, it reads only weights and finished tiles.
     if UsedRows is not None or independent != 0:
         pdl_launch_dependents(ARCH)
     if independent == 0:
         pdl_wait_and_launch_dependents(ARCH)
     x = tl.load(X + row * x_stride + column, inside, 0.0).to(tl.float32)
-    if RowWeights is not None:
-        row_weights = tl.load(RowWeights + row, row < rows)
+    row_weights = None if RowWeights is None else tl.load(RowWeights + row, row < rows)
     if Residual is not None:
         x += tl.load(Residual + row * residual_stride + column, inside, 0.0).to(tl.float32)
-        tl.store(Total + place, x.to(dtype), inside)
-    if Weight is not None:
-        normed = normalized(x, weight, eps, dtype, WIDTH, ZERO_CENTERED)
-        if Normed is not None:
-            tl.store(Normed + place, normed, inside)
-        x = normed.to(tl.float32)
-    if PreQuantScale is not None:
-        x *= tl.load(PreQuantScale + column, column < WIDTH, 0.0)
-    if GROUP is None:
-        scales = dynamic_scales(x, FP8) if StaticScale is None else tl.load(StaticScale)
-        tl.store(Q + place, quantized_bytes(x, scales, FP8, ARCH), inside)
-        if RowWeights is not None:
-            scales *= row_weights
-        if StaticScale is None:
-            tl.store(Scales + row, scales, row < rows)
-    else:
-        groups = tl.reshape(x, (ROWS * COLUMNS // GROUP, GROUP))
-        scales, group = dynamic_scales(groups, FP8), tl.arange(0, COLUMNS // GROUP)[None, :]
-        tl.store(Q + place, tl.reshape(quantized_bytes(groups, scales, FP8, ARCH), (ROWS, COLUMNS)), inside)
-        scales = tl.reshape(scales, (ROWS, COLUMNS // GROUP))
-        tl.store(Scales + group * rows + row, scales, (row < rows) & (group < WIDTH // GROUP))
+    store_rows(
+        x=x,
+        weight=weight,
+        row_weights=row_weights,
+        StaticScale=StaticScale,
+        PreQuantScale=PreQuantScale,
+        Q=Q,
+        Scales=Scales,
+        Normed=Normed,
+        Total=Total,
+        row=row,
+        rows=rows,
+        eps=eps,
+        DTYPE=X.dtype.element_ty,
+        WIDTH=WIDTH,
+        GROUP=GROUP,
+        ZERO_CENTERED=ZERO_CENTERED,
+        FP8=FP8,
+        ARCH=ARCH,
+    )
     # The next kernel waits only for this one, so even an independent launch must outlast the one before.
     if tl.program_id(0) == tl.num_programs(0) - 1:
         pdl_wait_and_launch_dependents(ARCH)
@@ -115,8 +161,8 @@ def as_rows(x: Tensor) -> Tensor:
     return flat if flat.stride(1) == 1 else flat.contiguous()
 
 
-def is_fp8(q: Tensor) -> bool:
-    return quant_types.Element.of(q.dtype) == quant_types.FP8
+def is_fp8(q: Tensor | None) -> bool:
+    return q is not None and quant_types.Element.of(q.dtype) == quant_types.FP8
 
 
 def block_shape(width: int) -> tuple[int, int, int]:
@@ -129,7 +175,7 @@ def block_shape(width: int) -> tuple[int, int, int]:
 def quantize_rows(
     x: Tensor,
     *,
-    q: Tensor,
+    q: Tensor | None,
     scales: Tensor | None,
     group_size: int | None = None,
     static_scale: Tensor | None = None,
@@ -165,7 +211,7 @@ def quantize_rows(
         RowWeights=row_weights,
         UsedRows=used_rows,
         PreQuantScale=pre_quant_scale,
-        Q=q.view(torch.int8),
+        Q=None if q is None else q.view(torch.int8),
         Scales=scales,
         Normed=normed,
         Total=total,

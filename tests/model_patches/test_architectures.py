@@ -123,14 +123,31 @@ def test_norms_that_vllm_fuses_with_an_all_reduce_are_left_to_it(tmp_path):
         assert engine_reason(config, Options(hoist=True)) is None
 
 
-@pytest.mark.cpu_mode
-def test_the_norms_of_qwen3_5s_cuda_code_hand_over(tmp_path):
+def qwen3_5s_cuda_code(directory, options=None):
     """A CPU cannot run that model, but it can load it and call a layer's steps as the layer does."""
     ModelRegistry.register_model(
         "CudaQwen3_5MoeForCausalLM", "vllm.models.qwen3_5.nvidia.model:Qwen3_5MoeForCausalLM"
     )
     names = dict(hf_overrides={"architectures": ["CudaQwen3_5MoeForCausalLM"]})
-    with layer_context(write(tmp_path, "qwen3_5_moe_text"), **names) as config:
+    return layer_context(write(directory, "qwen3_5_moe_text"), options, **names)
+
+
+@pytest.mark.cpu_mode
+def test_qwen3_5s_cuda_code_gets_floats_for_unquantized_attention(tmp_path):
+    with qwen3_5s_cuda_code(tmp_path, {"attention_bits": 16}) as config:
+        layer, (x, residual) = get_model(vllm_config=config).model.layers[0], torch.randn(2, 5, 256)
+        norm = layer.input_layernorm
+        for given, expected in (None, x), (residual, x + residual):
+            with counted_quantizations() as counts:
+                quantized, plain, total = norm.forward_fused(x, given, layer.self_attn.qkv_proj, write_y=True)
+            assert counts == {"unquantized": 1} and quantized is None and torch.equal(total, expected)
+            unit = torch.nn.functional.rms_norm(expected, (256,), eps=norm.variance_epsilon)
+            torch.testing.assert_close(plain, unit * (1 + norm.weight))
+
+
+@pytest.mark.cpu_mode
+def test_the_norms_of_qwen3_5s_cuda_code_hand_over(tmp_path):
+    with qwen3_5s_cuda_code(tmp_path) as config:
         model = get_model(vllm_config=config)
         layer, (x, residual) = model.model.layers[0], torch.randn(2, 5, 256)
         first, second, qkv = layer.input_layernorm, layer.post_attention_layernorm, layer.self_attn.qkv_proj

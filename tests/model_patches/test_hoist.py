@@ -18,6 +18,7 @@ from tests.support.compressed import (
 from tests.support.engine import prompt_logprobs
 from tests.support.models import ARCHITECTURES, random_tokens, write_model
 from tests.support.plugin import counted_quantizations, distance, model_of, plugin_log, w4a8_engine
+from vllm_w4a8.model_patches.hoist import Unhoisted
 from vllm_w4a8.report import report
 
 pytestmark = pytest.mark.cpu_mode
@@ -95,10 +96,18 @@ def test_shared_experts_take_the_same_activation(tmp_path):
     torch.testing.assert_close(hoisted, run(model, {"hoist": False})[0], atol=1e-5, rtol=0)
 
 
-def test_a_norm_before_unquantized_attention_is_left_alone(tmp_path):
-    _, counts, summary = run(write_model(tmp_path, "qwen3_moe"), {"attention_bits": 16})
+@pytest.mark.parametrize("arguments", [{}, TRACED], ids=["eager", "traced"])
+def test_a_norm_before_unquantized_attention_takes_the_kernel_without_quantizing(tmp_path, arguments):
+    model, options = write_model(tmp_path, "qwen3_moe"), {"attention_bits": 16}
+    logprobs, counts, summary = run(model, options, **arguments)
     assert summary.layers["attention"] == {"unquantized": 2 * LAYERS}
     assert (summary.norms_hoisted, counts["fused"], counts["separate"]) == (LAYERS, LAYERS, 0)
+    assert summary.norms_unquantized == counts["unquantized"] == LAYERS
+    assert f"norms hoisted: 2 of 4 ({Unhoisted.UNQUANTIZED.value})" in str(summary)
+
+    plain, counts, summary = run(model, options | {"hoist": False})
+    assert summary.norms_unquantized == counts["unquantized"] == 0
+    torch.testing.assert_close(logprobs, plain, atol=1e-5, rtol=0)
 
 
 def test_another_architecture_runs_unhoisted_and_says_so(tmp_path):

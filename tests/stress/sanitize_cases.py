@@ -179,6 +179,11 @@ def _norm(dtype: torch.dtype, width: int, static: bool) -> Call:
     return partial(ops.rms_norm_quant, *arguments, keep_normed=not static, pre_quant_scale=factors)
 
 
+def _unquantized_norm(width: int, added: bool) -> Call:
+    residual = _random(5, width) if added else None
+    return partial(ops.rms_norm, _random(5, width), residual, _random(width), 1e-6, added)
+
+
 def _router(dtype: torch.dtype, width: int, static: bool) -> Call:
     residual, scale = (None, _positive(1, size=0.03)) if static else (_random(5, width), None)
     norm = _random(5, width), residual, _random(width), 1e-6, static, dtype
@@ -298,6 +303,8 @@ def _triton_cases(dtypes: list[torch.dtype]) -> Cases:
         yield f"static norm {dtype}", partial(_norm, dtype, 40, True)
         yield f"norm and router {dtype}", partial(_router, dtype, 2897, False)
         yield f"static norm and router {dtype}", partial(_router, dtype, 40, True)
+    for width, added in (2897, True), (40, False):
+        yield f"unquantized norm of {width}", partial(_unquantized_norm, width, added)
     for dtype in k.MODEL, torch.float32:
         yield f"norm and biased router in {dtype}", partial(_biased_router, dtype)
     for fp4 in k.FP4_TYPES:

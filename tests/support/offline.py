@@ -76,6 +76,7 @@ def launch_all(dtype, tiles):
     x, static = torch.zeros(4, 256, dtype=MODEL), torch.ones(1)
     q, scale, _, _ = ops.rms_norm_quant(x, x, x[0], 1e-6, False, dtype)
     ops.rms_norm_quant(x, None, x[0], 1e-6, True, dtype, static)
+    ops.rms_norm(x, x, x[0], 1e-6, False)
     ops.rms_norm_route(x, x, x[0], 1e-6, False, dtype, x)
     ops.rms_norm_route(x, x, x[0], 1e-6, False, dtype, x.float(), router_bias=torch.zeros(4))
     routing = TopK(torch.zeros(4, 2, dtype=torch.int32), torch.zeros(4, 2))

@@ -80,7 +80,7 @@ def distance(logprobs, expected) -> float:
 
 @contextmanager
 def counted_quantizations():
-    """Count, as they run, the fused norms, those that wrote 16-bit values, and separate quantizations."""
+    """Count, as they run, our norms by what they write, and separate quantizations."""
     counts = Counter()
     activities = [torch.profiler.ProfilerActivity.CPU]
     with torch.profiler.profile(activities=activities, record_shapes=True) as profile:
@@ -90,6 +90,8 @@ def counted_quantizations():
             norm_weight_shape, keep_normed = event.input_shapes[2], event.concrete_inputs[7]
             counts["fused" if norm_weight_shape else "separate"] += 1
             counts["kept"] += keep_normed
+        elif event.name == "w4a8::norm_rows":
+            counts["unquantized"] += 1
         elif event.name == "w4a8::route_rows":
             counts.update(("fused", "kept", "routed"))
 

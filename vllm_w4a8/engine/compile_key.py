@@ -8,7 +8,7 @@ from vllm.config import VllmConfig
 
 from .. import __version__
 from ..layers.base import methods_of
-from ..model_patches.hoist import edges_of
+from ..model_patches.hoist import edges_of, norms_of
 from ..model_patches.router import hoisted_router
 from ..options import COMPILE_KEY, Options
 
@@ -23,7 +23,8 @@ def extend_compile_key(config: VllmConfig, model: nn.Module, options: Options) -
     routers = [name for name, module in model.named_modules() if hoisted_router(module) is not None]
     assert isinstance(config.additional_config, dict)  # `Options.parse` has checked
     earlier = config.additional_config.get(COMPILE_KEY, {}).get("layers")  # a target's, if this is its draft
-    digest = hashlib.sha256(repr((earlier, layers, delegated, edges_of(model), routers)).encode()).hexdigest()
+    facts = earlier, layers, delegated, norms_of(model), edges_of(model), routers
+    digest = hashlib.sha256(repr(facts).encode()).hexdigest()
     factors = {"version": __version__, "options": asdict(options), "layers": digest}
     # A model within a model compiles under its own copy of the config.
     for holder in (config, *(vars(module).get("vllm_config") for module in model.modules())):

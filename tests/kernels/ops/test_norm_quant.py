@@ -49,6 +49,20 @@ def test_norm(dtype, static, zero_centered, width, added):
     assert nothing is None and torch.equal(lean_q.float(), q.float())
 
 
+@pytest.mark.parametrize("zero_centered", [False, True])
+@pytest.mark.parametrize(("width", "added"), [(40, True), (576, False), (2048, True), (7168, True)])
+def test_norm_without_quantization(zero_centered, width, added):
+    for _ in "recorded", "replayed":
+        x, residual = k.random(5, 2 * width)[:, :width], k.random(5, width) if added else None
+        given = k.random(width), 1e-6, zero_centered
+        normed, total = ops.rms_norm(x, residual, *given)
+        expected, expected_total = reference.rms_norm(x, residual, *given)
+        assert k.worst_row_error(normed, expected) < 2e-3
+        assert torch.equal(total, expected_total) if added else total is None
+        assert torch.equal(ops.rms_norm(x[3:4], residual[3:4] if added else None, *given)[0], normed[3:4])
+    assert ops.rms_norm(x[:0], None, *given)[0].shape == (0, width)
+
+
 @k.each_dtype
 def test_nan_stays_in_its_row_and_is_not_hidden(dtype):
     x, weight = k.random(3, 256), k.random(256)
