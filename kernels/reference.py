@@ -244,7 +244,7 @@ def moe(call: MoECall) -> None:
     The intermediate and each term are rounded to the output's type; terms are added in float32, in order.
     With a down bias, a term is weighted after it is rounded. With an epilogue, the gate/up GEMM's output is
     rounded in place of the intermediate. With an input map, each expert maps x and quantizes it for itself.
-    A shared expert is added to the rounded sum, in every row.
+    A shared expert is added to the rounded sum, in every row. A `norm` then reads the output.
     """
     gate_up, down, epilogue, out = call.gate_up, call.down, call.epilogue, call.out
     routing = top_k(call.routing) if isinstance(call.routing, RouterLogits) else call.routing
@@ -297,3 +297,5 @@ def moe(call: MoECall) -> None:
     if (given := call.shared_output) is not None:
         y = given.values if given.gates is None else given.gates * given.values
         out.copy_(add_shared(out, y, given.routed_scale))
+    if call.norm is not None:
+        norm(out, call.norm)

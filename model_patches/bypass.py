@@ -78,8 +78,25 @@ def _moe_forward(
     logits: Tensor | None,
     layer_name: LayerNameType,
 ) -> list[Tensor]:
-    """vLLM's MoE op, with (q, scale, logits) attached to each input that is still the norm's output."""
     runner = find_moe_runner(layer_name)
+    return run_handed_over(
+        runner, x, router_logits, shared_input, input_ids, summed, normed, q, scale, logits
+    )
+
+
+def run_handed_over(
+    runner: Any,
+    x: Tensor,
+    router_logits: Tensor,
+    shared_input: Tensor | None,
+    input_ids: Tensor | None,
+    summed: bool,
+    normed: Tensor,
+    q: Tensor,
+    scale: Tensor,
+    logits: Tensor | None,
+) -> list[Tensor]:
+    """vLLM's MoE op, with (q, scale, logits) attached to each input that is still the norm's output."""
     method = runner.routed_experts.quant_method
     quantized: Any = NormedActivation(q, scale, normed.dtype, normed.shape, method.key, None, logits)
     if normed.ndim > 2:

@@ -22,6 +22,7 @@ from ..kernels import ops
 from ..layers.quant_activation import NormedActivation, expose_stock_key
 from ..options import Options
 from .bypass import Bypass, can_bypass
+from .next_norm import expect_next_norm
 from .norm_quant import has_kernel, hoistable_key, rms_norm_input_quant
 from .router import hoist_router
 
@@ -103,6 +104,7 @@ def _hoist(layer: nn.Module, name: str, places: Sequence[Readers], options: Opti
     norm.w4a8_edge = _Edge([first, *alike], readers.alone)
     if isinstance(first, MoERunner):
         hoist_router(first, children.get(readers.router) if readers.router else None)
+        expect_next_norm(first)
     _replace_forward(norm)
     return None
 

@@ -57,6 +57,7 @@ class Report:
     outliers: tuple[Guard, ...] = ()
     bytes_to_spare: dict[str, int] = field(default_factory=dict)  # of each step's reads, by an option at 8
     norms_unquantized: int = 0  # those that run in the same kernel, before unquantized layers
+    moe_fused_norms: int = 0  # the `moe_calls` in which the experts' sum computed the next layer's norm
 
     def __str__(self) -> str:
         packed, unquantized = self.bytes_packed / 2**30, self.bytes_unquantized / 2**30
@@ -134,6 +135,7 @@ def report(model: nn.Module) -> Report:
         bytes_unquantized=(quantized + floats) * _HALF,
         moe_calls=sum(method.calls for method in experts),
         moe_hand_overs=sum(method.hand_overs for method in experts),
+        moe_fused_norms=sum(method.next_norm.calls for method in experts if method.next_norm),
         routers_hoisted=sum(hoisted_router(module) is not None for module in model.modules()),
         shared_experts=len(shared),
         shared_fused=shared.count(None),

@@ -68,7 +68,8 @@ class Benchmark:
             from vllm_w4a8.report import report
 
             summary = self.llm.apply_model(report)[0]
-            counts = "layers", "norms_hoisted", "routers_hoisted", "moe_calls", "moe_hand_overs"
+            hoisted = "norms_hoisted", "norms_unquantized", "routers_hoisted"
+            counts = "layers", *hoisted, "moe_calls", "moe_hand_overs", "moe_fused_norms"
             self.row |= {key: getattr(summary, key) for key in counts}
         self._sample(wall_seconds)  # whatever still has to compile does so now
         release_memory()

@@ -13,8 +13,10 @@ from .. import backends
 from ..backends.base import DecodeKernels
 from ..gemm import dispatch
 from ..gemm.problem import Gemm
+from ..norm import Norm
 from ..runtime import launch_cache
 from ..runtime.device import card
+from ..triton import moe_combine_norm
 from ..triton.moe_activation import run_epilogue
 from ..triton.moe_combine import combine
 from ..triton.moe_gather import gather
@@ -42,16 +44,15 @@ def run(call: MoECall, plan: Plan | None = None) -> None:
         memory = launch_cache.temporary(call.x, (needed,), torch.uint8)
     elif memory.numel() < needed:
         raise ValueError(f"{tokens} tokens need {needed} bytes of scratch, not {memory.numel()}")
-    decode = None if plan or call.input_map or call.epilogue else _decode_kernels(top_k, layer, device)
+    decode = None if plan else _decode_kernels_for(call)
+    if call.norm is not None and not fuses_norm(call, plan):
+        raise ValueError(f"the sum of these {tokens} tokens cannot take a norm")
     if call.shared is not None and not (
         decode and decode.takes(tokens, top_k, layer, device, call.shared.format)
     ):
         raise ValueError(f"only the decode kernels take a shared expert, and not for these {tokens} tokens")
     if decode is not None:
-        routed = layer[1].experts if call.expert_map is None else len(call.expert_map)
-        few = _decodes(decode, tokens, top_k, routed, layer, device)
-        few = few and not call.spare_sms  # they share their work out evenly over the whole chip
-        few = (few and call.shared_output is None) or call.shared is not None
+        few = _is_for_decode(decode, call)
         static = call.input_scale is not None, call.down_input_scale is not None
         alone = replace(call, shared=None) if call.shared else call
         key = (layer, device, call.x.dtype, call.out.dtype, decode.variant(alone), static)
@@ -75,6 +76,21 @@ def _decode_kernels(top_k: int, layer: LayerFormats, device: torch.device) -> De
     )
 
 
+def _decode_kernels_for(call: MoECall) -> DecodeKernels | None:
+    if call.input_map or call.epilogue:
+        return None
+    return _decode_kernels(call.routing.shape[1], call.formats, call.x.device)
+
+
+def _is_for_decode(decode: DecodeKernels, call: MoECall) -> bool:
+    if call.shared is not None:
+        return True
+    if call.spare_sms or call.shared_output is not None:  # they share their work out over the whole chip
+        return False
+    routed = call.down.format.experts if call.expert_map is None else len(call.expert_map)
+    return _decodes(decode, *call.routing.shape, routed, call.formats, call.x.device)
+
+
 def _decodes(
     decode: DecodeKernels, tokens: int, top_k: int, routed: int, layer: LayerFormats, device: torch.device
 ) -> bool:
@@ -94,6 +110,29 @@ def fuses_shared(
         and decode.takes(tokens, top_k, layer, device, shared)
         and fusing_is_faster(tokens, layer[1].n, shared, card(device))
     )
+
+
+def fuses_norm(call: MoECall, plan: Plan | None = None) -> bool:
+    """Whether the tiled path sums whole rows in one launch, and that can take a norm."""
+    (tokens, top_k), down = call.routing.shape, call.down.format
+    decode = None if plan else _decode_kernels_for(call)
+    return (
+        tokens > 0
+        and not (decode and _is_for_decode(decode, call))
+        and not (call.epilogue and call.epilogue.adapter)
+        and backends.on_gpu(down).down_pass_n(tokens * top_k, down) >= down.n
+        and moe_combine_norm.takes(top_k, down.n, call.out.dtype)
+    )
+
+
+def load_norm(call: MoECall, norm: Norm) -> None:
+    """Load the sum with this norm, if a call of any size could take it. Only the tensors' types count."""
+    top_k, out = call.routing.shape[1], call.out
+    if moe_combine_norm.takes(top_k, out.shape[1], out.dtype):
+        positions, weights = (out.new_empty(1, dtype=dtype) for dtype in (torch.int32, torch.float32))
+        moe_combine_norm.combine_and_norm(
+            out, positions, top_k, norm, row_weights=weights if call.weighs_terms else None, load_only=True
+        )
 
 
 def _quantized_for_shared(call: MoECall) -> MoECall:
@@ -193,6 +232,7 @@ def _down_and_sum(
     down, bias, slots = call.down.format, call.down_bias, buffers.hidden_q.shape[0]
     adapter = call.epilogue.adapter if call.epilogue else None
     step = backends.on_gpu(down).down_pass_n(slots, down) if adapter is None else down.n
+    row_weights = buffers.row_weights if call.weighs_terms else None
     for first_n in range(0, down.n, step):
         out = call.out[:, first_n : first_n + step]
         terms = buffers.wide[: slots * out.shape[1]].view(slots, -1)
@@ -209,11 +249,20 @@ def _down_and_sum(
             first_n=first_n,
         )
         dispatch.run(second, plan, 1)
+        if call.norm is not None:  # there is only this pass
+            return moe_combine_norm.combine_and_norm(
+                terms,
+                buffers.positions,
+                call.routing.shape[1],
+                call.norm,
+                row_weights=row_weights,
+                shared=call.shared_output,
+            )
         combine(
             terms,
             buffers.positions,
             out,
-            row_weights=buffers.row_weights if call.weighs_terms else None,
+            row_weights=row_weights,
             extra=None if adapter is None or adapter_input is None else adapter.down(adapter_input),
             shared=call.shared_output,
             first_column=first_n,

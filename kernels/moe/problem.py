@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from ..norm import Norm
 from ..weights import InputMap, KernelWeight, WeightFormat
 from .epilogue import Activation, Epilogue
 from .routing import Routing
@@ -33,6 +34,7 @@ class MoECall:
     epilogue: Epilogue | None = None  # None: the gate/up GEMM activates
     shared: SharedExpert | None = None  # for at most `ops.shared_tokens`
     shared_output: SharedOutput | None = None  # in its place, for any number of tokens
+    norm: Norm | None = None  # of `out`, which is then undefined; only if `ops.fuses_norm`
     spare_sms: int = 0  # multiprocessors to leave to communication that runs meanwhile
     scratch: Tensor | None = None  # uint8, of `ops.moe_scratch_bytes`; what it holds does not matter
 

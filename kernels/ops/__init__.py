@@ -5,7 +5,7 @@ A dynamic activation scale is float32 [..., 1]; a static one has one element.
 """
 
 from .dense import linear
-from .experts import fuses_top_k, load_shared, moe, moe_scratch_bytes, shared_tokens
+from .experts import fuses_norm, fuses_top_k, load_norm, load_shared, moe, moe_scratch_bytes, shared_tokens
 from .gemv import byte_gemv, gemv_tokens
 from .norm import new_norm, rms_norm, run_norm
 from .norm_blocks import rms_norm_quant_blocks
@@ -15,9 +15,11 @@ from .preparation import folds, prepare, weight_format
 __all__ = [
     "byte_gemv",
     "folds",
+    "fuses_norm",
     "fuses_top_k",
     "gemv_tokens",
     "linear",
+    "load_norm",
     "load_shared",
     "max_routed_tokens",
     "moe",

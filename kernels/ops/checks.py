@@ -5,6 +5,7 @@ from torch import Tensor
 
 from .. import backends
 from ..moe import Epilogue, MoECall, RouterLogits, SharedExpert
+from ..norm import Norm
 from ..weights import InputMap, WeightFormat
 
 
@@ -54,6 +55,15 @@ def check_moe(call: MoECall) -> None:
             raise ValueError("a call takes a shared expert or its output, and not both")
         check_vectors(given.values, out.dtype, (tokens,), down.n, "shared expert's output")
         check_vectors(given.gates, out.dtype, (tokens,), 1, "shared expert's gates")
+    if call.norm is not None:
+        _check_next_norm(out, call.norm)
+
+
+def _check_next_norm(out: Tensor, norm: Norm) -> None:
+    if norm.residual is None or norm.weight is None or norm.total is None:
+        raise ValueError("the norm after the experts needs a residual and a weight")
+    check_rows(out, norm.residual, norm.weight, norm.static_scale, norm.pre_quant_scale)
+    check_vectors(norm.residual, norm.residual.dtype, (len(out),), out.shape[1], "residual")
 
 
 def _check_shared(call: MoECall, shared: SharedExpert) -> None:

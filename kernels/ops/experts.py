@@ -8,6 +8,7 @@ import torch
 from .. import backends, reference
 from ..moe import MoECall, SharedFormat, pipeline, scratch
 from ..moe.shared import MAX_TOKENS
+from ..norm import Norm
 from ..runtime import launch_cache
 from ..weights import LayerFormats, WeightFormat
 from .checks import check_moe
@@ -53,6 +54,18 @@ def load_shared(call: MoECall) -> None:
     call, form = _checked(call), call.gate_up.format
     if backends.of(form).launches_kernels and (decode := backends.on_gpu(form).decode):
         decode.load(call)
+
+
+def fuses_norm(call: MoECall) -> bool:
+    """Whether `moe` takes this call with a `norm`. For one layer, only the number of tokens decides."""
+    return not backends.of(call.gate_up.format).launches_kernels or pipeline.fuses_norm(call)
+
+
+def load_norm(call: MoECall, norm: Norm) -> None:
+    """Load the kernel for such a call with this norm. This one may have a size that does not take it."""
+    check_moe(replace(call, norm=norm))
+    if backends.of(call.gate_up.format).launches_kernels:
+        pipeline.load_norm(call, norm)
 
 
 def moe(call: MoECall) -> None:

@@ -51,19 +51,24 @@ def _order(count: int, width: int, padding: int) -> Tensor:
     return (_random(count, width, dtype=torch.float32).argsort(-1) - padding).clamp(min=-1).int()
 
 
-def _run_moe(x: Tensor, weights: Any, routing: Routing, plan: Plan | None, **given: Any) -> Tensor:
+def _run_moe(
+    x: Tensor, weights: Any, routing: Routing, plan: Plan | None, **given: Any
+) -> tuple[Tensor, ...]:
     out, scale = x.new_empty(len(x), weights[1].format.n), None
     if given.pop("hoisted", False):
         if "shared" in given:
             given["shared"] = replace(given["shared"], unquantized=x)
         x, scale = ops.quantize(x, weights[0].format.activation.element.dtype, given.pop("input_scale", None))
+    outputs = [out]
+    if norm := given.pop("norm", None):
+        given["norm"], outputs = ops.new_norm(out, *norm)
     call = k.moe_call(x, weights, routing, out, x_scale=scale, **given)
     if plan is None:
         hidden = out.new_empty(len(x) * routing.shape[1], weights[1].format.k)
         backends.on_gpu(weights[0].format).decode.run(call, hidden)
     else:
         pipeline.run(call, plan)
-    return out
+    return tuple(outputs)
 
 
 def _moe(
@@ -83,10 +88,11 @@ def _moe(
     scoring: Scoring | None = None,
     choice_bias: torch.dtype | None = None,
     shared: torch.dtype | None = None,
+    norm: torch.dtype | None = None,
 ) -> Call:
     """`route` is the type of the ids, some of which name no expert, or of the logits.
 
-    `shared` is that of a shared expert's weights.
+    `shared` is that of a shared expert's weights, and `norm` that of the next norm's output.
     """
     (count, hidden, width), tokens, backend = shape, tokens or 2 * tile.m + 3, k.backend_of(tile)
     n = width * (1 + activation.gated)
@@ -119,6 +125,10 @@ def _moe(
     if static:
         size = 5 / Element.of(dtype).largest
         given |= dict(input_scale=_positive(1, size=size), down_input_scale=_positive(count, size=size))
+    if norm:
+        inputs = _random(tokens, hidden), _random(hidden), 1e-6, biased
+        scales = (given["input_scale"], False, None) if static else (None, True, _positive(1, hidden))
+        given["norm"] = inputs if norm == k.MODEL else (*inputs, norm, *scales)
     plan = Plan(tile.m, (tile, tile)) if tiled else None
     return partial(_run_moe, _random(tokens, hidden), weights, routing, plan, **given)
 
@@ -246,6 +256,9 @@ def _tiled_cases(backend: GpuBackend, dtypes: list[torch.dtype]) -> Cases:
     yield "64-bit ids, mapped", partial(thin, route=torch.int64, mapped=True)
     yield "sort in several blocks", partial(thin, tokens=701, top_k=6)
     yield "896 experts", partial(_moe, tile, shape=(896, 16, 16), tokens=5, top_k=22)
+    yield "sum and norm", partial(_moe, tile, norm=k.INT8, mapped=True)
+    yield "sum and static norm", partial(thin, norm=dtypes[-1], static=True)
+    yield "sum and unquantized norm", partial(_moe, tile, shape=(3, 2064, 16), norm=k.MODEL, biased=True)
     yield "full epilogue", partial(_epilogue, tile, k.INT8, Activation(alpha=1.7, beta=1.0, limit=7.0), True)
     yield "static epilogue", partial(_epilogue, tile, dtypes[-1], k.RELU2, False)
 
@@ -257,7 +270,9 @@ def _large_cases(backend: GpuBackend) -> Cases:
     if backend is backends.HOPPER:
         yield "down GEMM in passes", partial(_moe, widest, shape=(4, 528, 16), tokens=4101, top_k=4)
     if backend is not backends.TRITON:
-        yield "terms dropped from L2", partial(_moe, widest, shape=(4, 1088, 16), tokens=503, top_k=4)
+        dropping = partial(_moe, widest, shape=(4, 1088, 16), tokens=503, top_k=4)
+        yield "terms dropped from L2", dropping
+        yield "terms dropped from L2 by the norm", partial(dropping, norm=k.INT8)
 
 
 def _cuda_cases(dtypes: list[torch.dtype]) -> Cases:

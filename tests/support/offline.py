@@ -18,7 +18,7 @@ from vllm_w4a8.kernels.gemm import dense
 from vllm_w4a8.kernels.moe import Activation, Adapter, Epilogue, MoECall, TopK, pipeline
 from vllm_w4a8.kernels.quant_types import MXFP4, NVFP4, Element, QuantType
 from vllm_w4a8.kernels.runtime import device
-from vllm_w4a8.kernels.triton import gemm
+from vllm_w4a8.kernels.triton import gemm, moe_combine_norm
 from vllm_w4a8.kernels.tuning.plans import Plan, candidates
 from vllm_w4a8.kernels.weights import Fp4Weight, InputMap, Int4Weight
 
@@ -153,11 +153,38 @@ def launch_epilogues(dtype, tile):
         pipeline.run(call, Plan(16, (tile, tile)))
 
 
+def summing_layout(kernel):
+    """How the threads share the squares of a row, which decides the order in which they are added."""
+    text = kernel.asm["ttgir"]
+    (name,) = re.findall(r"}\) : \(tensor<\w+xf32, (#\w+)>\)", text)
+    return re.search(f"^{name} = (.*)", text, re.MULTILINE)[1]
+
+
+def check_sums_with_norms(compiled, dtype):
+    for width, top_k, quantized, busy in (
+        (272, 2, dtype, False),
+        (2048, 8, torch.int8, False),
+        (2880, 4, None, True),
+        (4096, 8, None, False),
+        (7168, 8, dtype, True),
+        (moe_combine_norm.MAX_WIDTH, moe_combine_norm.MAX_TOP_K, dtype, True),
+    ):
+        x, positions = torch.zeros(4, width, dtype=MODEL), torch.zeros(4, dtype=torch.int32)
+        factors, weights = (torch.ones(1, width), torch.ones(4)) if busy else (None, None)
+        norm, _ = ops.new_norm(x, x, x[0], 1e-6, busy, quantized, None, busy or not quantized, factors)
+        ops.run_norm(x, norm)
+        moe_combine_norm.combine_and_norm(x, positions, top_k, norm, row_weights=weights)
+        apart, fused = compiled[-2:]
+        assert summing_layout(fused) == summing_layout(apart), f"the sum's norm has other bits at {width}"
+        assert "STACK:0" in disassemble(fused.asm["cubin"]), f"the sum's norm spills registers at {width}"
+
+
 def main(arch):
     compiled = compile_only(arch)
     launch_all(torch.int8, backends.TRITON.tiles)
     launch_epilogues(torch.float8_e4m3fn if arch >= 90 else torch.int8, backends.TRITON.tiles[0])
     launch_fp4(torch.int8, backends.TRITON.tiles[::3])
+    check_sums_with_norms(compiled, torch.float8_e4m3fn if arch >= 89 else torch.int8)
     if arch >= 89:
         x = torch.zeros(4, 384, dtype=MODEL)
         ops.rms_norm_quant_blocks(x, x, x[0], 1e-6, False)

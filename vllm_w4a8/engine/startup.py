@@ -18,7 +18,8 @@ from ..layers.select import Selector
 from ..layers.smoothed_lora import watch_adapters
 from ..layers.target import Target
 from ..loading.stream import Stream, Tensors
-from ..model_patches.hoist import hoist_norms
+from ..model_patches.hoist import engine_reason, hoist_norms
+from ..model_patches.norm_pass import add_norm_pass
 from ..model_patches.shared_expert import fuse_shared_experts
 from ..planning.building import answered_by
 from ..planning.layers import expert_parameters
@@ -51,6 +52,8 @@ def create_model(
                 "%s: layers are matched with tensors by their names, because %s", NAME, first.doubt
             )
         selector = Selector(first, request, target)
+        if engine_reason(config, request.options) is None:
+            add_norm_pass(config)
     else:  # a draft, which is left to vLLM unless its layers ask
         blueprint, selector = (
             Blueprint(config, model_config, prefix),

@@ -45,6 +45,7 @@ from ..loading.shard import Columns, Loaded, Staging, set_optional, set_paramete
 from ..planning.layers import LayerInfo, intermediate_size
 from .base import Settings, W4A8Method, kernel_weight
 from .moe_modular import W4A8Experts
+from .moe_norm import NextNorm
 from .moe_shared import FusedShared
 from .moe_wide import dequantized, wide_config, wide_experts
 from .outliers import Outlier, Remedy, rescale_intermediate, row_sizes, with_bias
@@ -87,6 +88,7 @@ class W4A8MoEMethod(W4A8Method, FusedMoEMethodBase):
         self.intermediate = Outlier()  # the worst in any expert's, if it `measures`
         self.expects_hand_over = False  # a hoisted norm feeds this layer
         self.shared: FusedShared | None = None  # a shared expert that a few tokens' call computes too
+        self.next_norm: NextNorm | None = None  # if the sum may compute the norm that follows it
         # Counted as Python runs, so a CUDA graph counts when it is captured and not when it is replayed.
         self.calls = self.hand_overs = 0
 
@@ -357,6 +359,9 @@ class W4A8MoEMethod(W4A8Method, FusedMoEMethodBase):
         )
         if self.shared is not None:
             self.shared.join(call, unquantized)
+        if self.next_norm is not None:
+            final = self.shared is None or call.shared is not None or call.shared_output is not None
+            self.next_norm.join(call, final)
         ops.moe(call)
 
     def _epilogue(self, layer: Any, adapter: Adapter | None) -> Epilogue:
