@@ -78,7 +78,10 @@ def norm(x: Tensor, call: Norm) -> None:
     total = q = scales = None
     if call.weight is not None:
         x, total = rms_norm(x, call.residual, call.weight, call.eps, call.zero_centered)
-    if call.q is not None:
+    if call.q is not None and call.group_size is not None:
+        q, scales = quantize(x.reshape(-1, x.shape[-1] // call.group_size, call.group_size), call.q.dtype)
+        q, scales = q.view(x.shape), scales[..., 0].T
+    elif call.q is not None:
         q, scales = quantize(mapped(x, InputMap(None, call.pre_quant_scale)), call.q.dtype, call.static_scale)
     for output, value in (call.q, q), (call.scales, scales), (call.normed, x), (call.total, total):
         if output is not None and value is not None:

@@ -46,13 +46,14 @@ def _moe_and_norm(
     static_scale: Tensor | None,
     keep_normed: bool,
     pre_quant_scale: Tensor | None,
+    group_size: int | None,
 ) -> list[Tensor]:
-    """`moe_forward` with one output, and then `quantize_rows`, or without a `dtype`, `norm_rows`."""
+    """`moe_forward` with one output, and then a norm's op, with the arguments of `ops.new_norm`."""
     runner = find_moe_runner(layer_name)
     method = runner.routed_experts.quant_method
     given = runner, x, router_logits, shared_input, input_ids, summed, normed, q, scale, logits
     norm, outputs = ops.new_norm(
-        x, residual, weight, eps, zero_centered, dtype, static_scale, keep_normed, pre_quant_scale
+        x, residual, weight, eps, zero_centered, dtype, static_scale, keep_normed, pre_quant_scale, group_size
     )
     if (fused := method.next_norm) is None or reference != method.reference or not residual.is_contiguous():
         (out,), unwritten = run_handed_over(*given), None
@@ -73,7 +74,8 @@ def _moe_and_norm(
 
 
 def _moe_and_norm_fake(x: Tensor, *rest: Any) -> list[Tensor]:
-    return ops.new_norm(x, *rest[-8:])[1]
+    """The norm's arguments start with the residual."""
+    return ops.new_norm(x, *rest[-9:])[1]
 
 
 _LIBRARY = torch.library.Library("w4a8", "FRAGMENT")

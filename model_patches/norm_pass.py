@@ -15,6 +15,7 @@ from vllm.compilation.passes.inductor_pass import InductorPass, get_pass_context
 from vllm.config import CompilationMode, VllmConfig
 from vllm.platforms import current_platform
 
+from ..kernels.quant_types import BLOCK_FP8_INPUT
 from . import next_norm  # noqa: F401  # it registers the op
 
 _OURS, _ATEN = torch.ops.w4a8, torch.ops.aten
@@ -38,7 +39,7 @@ class NormPass(InductorPass):
     def __call__(self, graph: fx.Graph) -> None:
         if self.users is not None and self.users.is_applicable_for_range(get_pass_context().compile_range):
             self.users(graph)
-        for op in _OURS.quantize_rows.default, _OURS.norm_rows.default:
+        for op in _OURS.quantize_rows.default, _OURS.quantize_blocks.default, _OURS.norm_rows.default:
             for norm in graph.find_nodes(op="call_function", target=op):
                 if path := _path_from_experts(norm):
                     _join(graph, norm, path)
@@ -70,9 +71,20 @@ def _norm_arguments(op: Any, given: Sequence[Any]) -> tuple[Any, ...]:
     """Those of a norm's op, as the joint op takes them."""
     if op is _OURS.norm_rows.default:
         _, *norm, reference = given
-        return reference, *norm, None, None, True, None
+        return reference, *norm, None, None, True, None, None
+    if op is _OURS.quantize_blocks.default:
+        _, *norm, keep_normed, reference = given
+        return (
+            reference,
+            *norm,
+            BLOCK_FP8_INPUT.element.dtype,
+            None,
+            keep_normed,
+            None,
+            BLOCK_FP8_INPUT.group.k,
+        )
     _, *norm, reference, pre_quant_scale = given
-    return reference, *norm, pre_quant_scale
+    return reference, *norm, pre_quant_scale, None
 
 
 def _join(graph: fx.Graph, norm: fx.Node, path: list[fx.Node]) -> None:

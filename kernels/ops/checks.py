@@ -118,13 +118,6 @@ def check_vectors(
         )
 
 
-def check_norm(x: Tensor, residual: Tensor | None, weight: Tensor | None) -> None:
-    if weight is not None and weight.shape != x.shape[-1:]:
-        raise ValueError(f"a norm weight of shape {tuple(weight.shape)} does not fit rows of {x.shape[-1]}")
-    if residual is not None and residual.shape != x.shape:
-        raise ValueError(f"the residual has shape {tuple(residual.shape)}, the input {tuple(x.shape)}")
-
-
 def check_rows(
     x: Tensor,
     residual: Tensor | None,
@@ -132,7 +125,10 @@ def check_rows(
     static: Tensor | None,
     pre_quant_scale: Tensor | None,
 ) -> None:
-    check_norm(x, residual, weight)
+    if weight is not None and weight.shape != x.shape[-1:]:
+        raise ValueError(f"a norm weight of shape {tuple(weight.shape)} does not fit rows of {x.shape[-1]}")
+    if residual is not None and residual.shape != x.shape:
+        raise ValueError(f"the residual has shape {tuple(residual.shape)}, the input {tuple(x.shape)}")
     if static is not None:
         check_scale(static, 1, "static")
     check_vectors(pre_quant_scale, torch.float32, (1,), x.shape[-1], "pre-quant scale")

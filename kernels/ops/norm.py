@@ -35,6 +35,7 @@ def new_norm(
     static_scale: Tensor | None = None,
     keep_normed: bool = True,
     pre_quant_scale: Tensor | None = None,
+    group_size: int | None = None,
 ) -> tuple[Norm, list[Tensor]]:
     """A norm of rows like x with room for its outputs, and those as its op returns them.
 
@@ -49,12 +50,17 @@ def new_norm(
         zero_centered=zero_centered,
         static_scale=static_scale,
         pre_quant_scale=pre_quant_scale,
+        group_size=group_size,
         normed=outputs[0] if keep_normed else None,
         total=None if residual is None else outputs[1],
     )
     if dtype is None:
         return norm, outputs
-    scales = x.new_empty((*x.shape[:-1], 1) if static_scale is None else 0, dtype=torch.float32)
+    *rows, width = x.shape
+    if group_size and width % group_size:
+        raise ValueError(f"rows of {width} are no whole number of groups of {group_size}")
+    shape = (width // group_size, x.numel() // width) if group_size else (*rows, 1)
+    scales = x.new_empty(shape if static_scale is None else 0, dtype=torch.float32)
     norm.q, norm.scales = x.new_empty(x.shape, dtype=dtype), scales if static_scale is None else None
     return norm, [norm.q, scales, *outputs]
 
@@ -72,6 +78,7 @@ def run_norm(x: Tensor, norm: Norm, reference: bool = False) -> None:
             x,
             q=norm.q,
             scales=norm.scales,
+            group_size=norm.group_size,
             static_scale=norm.static_scale,
             pre_quant_scale=norm.pre_quant_scale,
             residual=norm.residual,
@@ -82,13 +89,8 @@ def run_norm(x: Tensor, norm: Norm, reference: bool = False) -> None:
             normed=norm.normed,
         )
 
-    facts = (
-        "rows",
-        norm.eps,
-        norm.zero_centered,
-        None if norm.q is None else norm.q.dtype,
-        norm.normed is None,
-    )
+    dtype = None if norm.q is None else norm.q.dtype
+    facts = "rows", norm.eps, norm.zero_centered, dtype, norm.group_size, norm.normed is None
     outputs = [output for output in (norm.q, norm.scales, norm.normed, norm.total) if output is not None]
     launch_cache.run(work, facts, given, outputs)
 

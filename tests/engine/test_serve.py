@@ -176,6 +176,7 @@ def test_every_moe_call_gets_the_norms_activation(measurements, name, kernels):
     found = measurements[name, kernels].result()
     assert (found.state["norms_hoisted"], found.state["routers_hoisted"]) == (2 * LAYERS, LAYERS)
     assert found.state["moe_hand_overs"] == found.state["moe_calls"] > found.calls[0]
+    assert (found.state["moe_fused_norms"] > 0) == (kernels != "triton")  # there vLLM's modular kernel runs
 
 
 @pytest.mark.parametrize(("name", "kernels"), CASES)

@@ -11,6 +11,7 @@ from vllm.utils.torch_utils import LayerName
 
 from tests.model_patches.test_architectures import write
 from tests.support.engine import prompt_logprobs
+from tests.support.float_formats import FP8_FORMATS
 from tests.support.models import random_tokens, write_model
 from tests.support.plugin import distance, engine_config, layer_context, model_of, w4a8_engine
 from vllm_w4a8.layers.base import methods_of
@@ -57,6 +58,17 @@ def test_the_sum_computes_the_next_norm_and_changes_no_bit(tmp_path, architectur
     with w4a8_engine(model, options, dtype="bfloat16") as llm:
         eager, count = run(llm, MANY)
     assert count == 0 and distance(together[1], eager) < 0.05
+
+
+@pytest.mark.cpu_mode
+def test_the_sum_quantizes_for_attention_in_block_fp8(tmp_path):
+    model, _ = FP8_FORMATS["block"].write(write_model(tmp_path / "float", "qwen3_moe"), tmp_path)
+    no_cuda_passes = {"pass_config": {"fuse_norm_quant": False, "fuse_act_quant": False}}
+    with w4a8_engine(model, compilation_config=COMPILED | no_cuda_passes) as llm:
+        compiled, count = run(llm, SOME)
+        assert report(model_of(llm)).layers["attention"] == {"block FP8 x FP8 on vLLM's fp8": 4}
+    with w4a8_engine(model) as llm:
+        assert count == 1 and distance(compiled, prompt_logprobs(llm, SOME)) < 1e-3
 
 
 @pytest.mark.cpu_mode

@@ -92,7 +92,8 @@ def _moe(
 ) -> Call:
     """`route` is the type of the ids, some of which name no expert, or of the logits.
 
-    `shared` is that of a shared expert's weights, and `norm` that of the next norm's output.
+    `shared` is that of a shared expert's weights, and `norm` that of the next norm's output, which has
+    groups of 128 where they fit.
     """
     (count, hidden, width), tokens, backend = shape, tokens or 2 * tile.m + 3, k.backend_of(tile)
     n = width * (1 + activation.gated)
@@ -128,7 +129,8 @@ def _moe(
     if norm:
         inputs = _random(tokens, hidden), _random(hidden), 1e-6, biased
         scales = (given["input_scale"], False, None) if static else (None, True, _positive(1, hidden))
-        given["norm"] = inputs if norm == k.MODEL else (*inputs, norm, *scales)
+        blocks = (None, False, None, 128) if hidden % 128 == 0 else None
+        given["norm"] = inputs if norm == k.MODEL else (*inputs, norm, *(blocks or scales))
     plan = Plan(tile.m, (tile, tile)) if tiled else None
     return partial(_run_moe, _random(tokens, hidden), weights, routing, plan, **given)
 
@@ -258,6 +260,7 @@ def _tiled_cases(backend: GpuBackend, dtypes: list[torch.dtype]) -> Cases:
     yield "896 experts", partial(_moe, tile, shape=(896, 16, 16), tokens=5, top_k=22)
     yield "sum and norm", partial(_moe, tile, norm=k.INT8, mapped=True)
     yield "sum and static norm", partial(thin, norm=dtypes[-1], static=True)
+    yield "sum and norm in blocks", partial(_moe, tile, shape=(3, 384, 16), norm=dtypes[-1])
     yield "sum and unquantized norm", partial(_moe, tile, shape=(3, 2064, 16), norm=k.MODEL, biased=True)
     yield "full epilogue", partial(_epilogue, tile, k.INT8, Activation(alpha=1.7, beta=1.0, limit=7.0), True)
     yield "static epilogue", partial(_epilogue, tile, dtypes[-1], k.RELU2, False)

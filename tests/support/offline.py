@@ -161,19 +161,21 @@ def summing_layout(kernel):
 
 
 def check_sums_with_norms(compiled, dtype):
-    for width, top_k, quantized, busy in (
-        (272, 2, dtype, False),
-        (2048, 8, torch.int8, False),
-        (2880, 4, None, True),
-        (4096, 8, None, False),
-        (7168, 8, dtype, True),
-        (moe_combine_norm.MAX_WIDTH, moe_combine_norm.MAX_TOP_K, dtype, True),
+    largest = moe_combine_norm.MAX_WIDTH, moe_combine_norm.MAX_TOP_K
+    for width, top_k, weighted, fields in (
+        (272, 2, False, dict(dtype=dtype)),
+        (2048, 8, False, dict(dtype=torch.int8, keep_normed=False)),
+        (2880, 4, True, {}),
+        (4096, 8, False, {}),
+        (7168, 8, False, dict(dtype=dtype, group_size=128)),
+        (*largest, True, dict(dtype=dtype, pre_quant_scale=torch.ones(1, largest[0]))),
     ):
         x, positions = torch.zeros(4, width, dtype=MODEL), torch.zeros(4, dtype=torch.int32)
-        factors, weights = (torch.ones(1, width), torch.ones(4)) if busy else (None, None)
-        norm, _ = ops.new_norm(x, x, x[0], 1e-6, busy, quantized, None, busy or not quantized, factors)
+        norm, _ = ops.new_norm(x, x, x[0], 1e-6, False, **fields)
         ops.run_norm(x, norm)
-        moe_combine_norm.combine_and_norm(x, positions, top_k, norm, row_weights=weights)
+        moe_combine_norm.combine_and_norm(
+            x, positions, top_k, norm, row_weights=torch.ones(4) if weighted else None
+        )
         apart, fused = compiled[-2:]
         assert summing_layout(fused) == summing_layout(apart), f"the sum's norm has other bits at {width}"
         assert "STACK:0" in disassemble(fused.asm["cubin"]), f"the sum's norm spills registers at {width}"

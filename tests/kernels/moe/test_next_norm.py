@@ -19,9 +19,10 @@ NORMS = {
     "int8-scaled-and-kept": dict(dtype=k.INT8, scaled=True),
     "int8-static": dict(dtype=k.INT8, static=True, keep_normed=False),
     "fp8": dict(dtype=k.FP8, keep_normed=False, zero_centered=True),
+    "fp8-blocks": dict(dtype=k.FP8, keep_normed=False, group_size=128),
 }
 each_norm = pytest.mark.parametrize(
-    "kind", [pytest.param(name, marks=k.needs_fp8 if name == "fp8" else ()) for name in NORMS]
+    "kind", [pytest.param(name, marks=k.needs_fp8 if "fp8" in name else ()) for name in NORMS]
 )
 FASTEST = backends.for_capability(k.capability(k.DEVICE)).name if k.ON_GPU else "triton"
 
@@ -54,7 +55,7 @@ def assert_bits_of_two_launches(call, make):
 
 
 @each_norm
-@pytest.mark.parametrize(("width", "top_k"), [(272, 2), (2048, 3)])
+@pytest.mark.parametrize(("width", "top_k"), [(384, 2), (2048, 3)])
 def test_the_bits_are_those_of_two_launches(kind, width, top_k):
     layer = k.Layer(FASTEST, hidden=width, width=32)
     assert_bits_of_two_launches(call_of(layer, TOKENS, top_k), norm_maker(TOKENS, width, **NORMS[kind]))
@@ -78,8 +79,17 @@ def test_with_a_shared_expert_or_biases_and_against_the_reference(backend, share
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("kind", ["floats", "int8"])
-@pytest.mark.parametrize(("width", "top_k"), [(2048, 8), (2880, 4), (4096, 10), (7168, 8)])
+@pytest.mark.parametrize(
+    ("kind", "width", "top_k"),
+    [
+        *(
+            (kind, *size)
+            for kind in ("floats", "int8")
+            for size in ((2048, 8), (2880, 4), (4096, 10), (7168, 8))
+        ),
+        pytest.param("fp8-blocks", 7168, 8, marks=k.needs_fp8),
+    ],
+)
 def test_models_widths_with_terms_that_l2_discards(kind, width, top_k):
     """Another order of summing would show in a few of so many rows."""
     layer = k.Layer(FASTEST, count=16, hidden=width, width=128)
