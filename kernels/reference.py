@@ -88,9 +88,9 @@ def norm(x: Tensor, call: Norm) -> None:
             output.copy_(value)
 
 
-def router_logits(normed: Tensor, router: Tensor, bias: Tensor | None = None) -> Tensor:
-    """The normed values [..., H] times the router [E, H] transposed, plus the bias [E], in float32."""
-    return torch.nn.functional.linear(normed.float(), router.float(), None if bias is None else bias.float())
+def float_mm(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """An unquantized linear, such as a router: x [..., K] times weight [N, K] transposed, in float32."""
+    return torch.nn.functional.linear(x.float(), weight.float(), None if bias is None else bias.float())
 
 
 @functools.cache

@@ -106,8 +106,8 @@ def gemv_findings(n: int, k: int, device: torch.device, dtype: torch.dtype) -> I
         torch.randn(n, device=device).to(dtype),
         dtype,
     )
-    for tokens in range(1, ops.gemv_tokens(device, n, k, dtype) + 1):
+    for tokens in range(1, ops.gemv_tokens(device, n, k, 8, dtype) + 1):
         x = torch.randn(tokens, k, device=device).to(dtype)
         q, scale = reference.quantize(x, INT8.dtype)
-        actual = ops.byte_gemv(x, None, *layer) if tokens % 3 else ops.byte_gemv(q, scale, *layer)
+        actual = ops.gemv(x, None, *layer) if tokens % 3 else ops.gemv(q, scale, *layer)
         yield Finding.of(f"{tokens} tokens", actual, reference.scaled_mm(q, scale, *layer), INT8)

@@ -14,6 +14,7 @@ from . import __version__
 from .checkpoints.names import BESIDE_EXPERTS, Kind, needs_floats
 from .errors import NAME
 from .layers.base import W4A8Method, methods_of
+from .layers.float_gemv import linears_on_gemv
 from .layers.head import byte_heads, float_heads
 from .layers.moe import W4A8MoEMethod
 from .model_patches.hoist import Unhoisted, norms_of
@@ -58,6 +59,7 @@ class Report:
     bytes_to_spare: dict[str, int] = field(default_factory=dict)  # of each step's reads, by an option at 8
     norms_unquantized: int = 0  # those that run in the same kernel, before unquantized layers
     moe_fused_norms: int = 0  # the `moe_calls` in which the experts' sum computed the next layer's norm
+    floats_on_gemv: int = 0  # unquantized linears that take our GEMV for a few tokens
 
     def __str__(self) -> str:
         packed, unquantized = self.bytes_packed / 2**30, self.bytes_unquantized / 2**30
@@ -72,6 +74,8 @@ class Report:
         lines += [
             f'"{option}": 8 would spare each step {size / 2**30:.2f} GiB of reads' for option, size in spared
         ]
+        if self.floats_on_gemv:
+            lines.append(f"unquantized linears on our GEMV for a few tokens: {self.floats_on_gemv}")
         if self.shared_experts:
             why = f" ({'; '.join(self.why_unfused)})" if self.why_unfused else ""
             lines.append(
@@ -136,6 +140,7 @@ def report(model: nn.Module) -> Report:
         moe_calls=sum(method.calls for method in experts),
         moe_hand_overs=sum(method.hand_overs for method in experts),
         moe_fused_norms=sum(method.next_norm.calls for method in experts if method.next_norm),
+        floats_on_gemv=len(linears_on_gemv(model)),
         routers_hoisted=sum(hoisted_router(module) is not None for module in model.modules()),
         shared_experts=len(shared),
         shared_fused=shared.count(None),

@@ -69,7 +69,7 @@ class Benchmark:
 
             summary = self.llm.apply_model(report)[0]
             hoisted = "norms_hoisted", "norms_unquantized", "routers_hoisted"
-            counts = "layers", *hoisted, "moe_calls", "moe_hand_overs", "moe_fused_norms"
+            counts = "layers", "floats_on_gemv", *hoisted, "moe_calls", "moe_hand_overs", "moe_fused_norms"
             self.row |= {key: getattr(summary, key) for key in counts}
         self._sample(wall_seconds)  # whatever still has to compile does so now
         release_memory()

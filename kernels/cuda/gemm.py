@@ -27,6 +27,8 @@ class Params(NamedTuple):
     out_scales: Tensor | None
     out: Tensor
     tiles: Tensor | None
+    claims: Tensor | None
+    next_values: Tensor | None
     m: int
     tile_m: int
     max_tiles: int
@@ -45,6 +47,8 @@ class Params(NamedTuple):
     weight_blocks_n: int
     launches_dependents_late: bool
     bias_stride: int
+    next_expert_blocks: int
+    next_prefetch_blocks: int
 
 
 class Variant(NamedTuple):
@@ -115,6 +119,8 @@ def params_of(gemm: Gemm) -> Params:
         out_scales=gemm.out_scales,
         out=gemm.out,
         tiles=gemm.tiles,
+        claims=None,
+        next_values=None,
         m=m,
         tile_m=gemm.tile_m,
         max_tiles=gemm.max_tiles,
@@ -134,4 +140,6 @@ def params_of(gemm: Gemm) -> Params:
         weight_blocks_n=form.padded_n // BLOCK_N,
         launches_dependents_late=gemm.tiles is None or m <= 8,
         bias_stride=0 if gemm.bias is None else gemm.bias.stride(0),
+        next_expert_blocks=0,
+        next_prefetch_blocks=0,
     )

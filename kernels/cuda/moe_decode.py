@@ -20,7 +20,6 @@ from .macros import Numerics, RouterKind
 _MAX_WARPS = 16  # in a thread block
 _STAGES = 3
 _SHARED_STAGES = 2
-_SHARED_AHEAD = 6, 0  # the further tiles that a warp of each kernel has L2 fetch
 
 
 class Params(NamedTuple):
@@ -59,7 +58,6 @@ class Params(NamedTuple):
     warps_k: int
     max_frags: int
     shared_offset: int
-    shared_ahead: int
 
 
 class _SharedOperands(NamedTuple):
@@ -84,7 +82,6 @@ class Grid(NamedTuple):
     warps_k: int
     max_frags: int
     shared_offset: int
-    shared_ahead: int
 
 
 class Variant(NamedTuple):
@@ -133,8 +130,8 @@ def _grid(
     if shared is not None:
         part = (form.n, 1, 16 * max_frags) if down else (form.k, tokens, ceil_div(shared.width, blocks))
         size = offset + _shared_expert_bytes(shared, *part, warps, down)
-    if not down and blocks <= processors:  # over half, or two might land on one multiprocessor
-        size = max(size, target.shared_bytes // 2)
+    if down or blocks <= processors:  # so that no third block, or no second, lands on an idle multiprocessor
+        size = max(size, target.shared_bytes // (3 if down else 2))
     return Grid(
         blocks=blocks,
         threads=32 * warps,
@@ -144,7 +141,6 @@ def _grid(
         warps_k=warps_k,
         max_frags=max_frags,
         shared_offset=offset,
-        shared_ahead=_SHARED_AHEAD[down],
     )
 
 
@@ -318,7 +314,6 @@ class MoEDecode:
             warps_k=grid.warps_k,
             max_frags=grid.max_frags,
             shared_offset=grid.shared_offset,
-            shared_ahead=grid.shared_ahead,
         )
         kernel = _kernel(x.device, weight.format, variant)
         kernel.launch(params, blocks=grid.blocks, threads=grid.threads, shared_bytes=grid.shared_bytes)

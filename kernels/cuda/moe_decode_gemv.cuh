@@ -25,7 +25,7 @@ struct Params {
   int x_stride, scale_stride, is_quantized, out_stride;
   int m;  // rows of `out`, slots or tokens, among which the thread blocks are dealt out
   u32 warps_n, warps_k, max_frags;
-  u32 shared_offset, shared_ahead;  // the first is where its part of shared memory starts
+  u32 shared_offset;  // where its part of shared memory starts
   static constexpr int top_k = TOP_K;
 };
 
@@ -41,9 +41,6 @@ struct alignas(128) Shared {
   char inputs[CHOICES * 128 * STEPS];
 };
 extern __shared__ Shared shared[];
-
-// The same value, which the compiler must then keep in a register and cannot work out again in a loop.
-INLINE u32 in_register(u32 value) { return __shfl_sync(~0u, value, threadIdx.x % 32); }
 
 // This thread block's fragments, and this warp's place among them.
 struct Partition {

@@ -108,7 +108,7 @@ extern "C" __global__ __launch_bounds__(1024) void sort(const __grid_constant__ 
           make_int4(thread, first_row + start, min(16 * (each + (i < wider)), rows - start), 0);
     }
   }
-  if (slot == blockDim.x - 1) p.tiles->y = first_row + rows;
+  if (slot == blockDim.x - 1) p.tiles->y = first_row + rows, p.tiles->z = p.tiles->w = 0;
   if (slot < 32) p.tiles->x = __reduce_add_sync(~0u, tiles_of_width[slot]);
   __syncthreads();
 

@@ -24,6 +24,8 @@ class Gemm:
     model_dtype: torch.dtype
     tile_m: int
     tiles: Tensor | None = None  # of `SortedTokens`; None cuts the rows of a dense layer every `tile_m`
+    claims: Tensor | None = None  # this GEMM's own int32 counter, zero before and after, to share tiles out
+    next_weight: KernelWeight | None = None  # of the GEMM that follows on the same tiles, to prefetch
     sources: Tensor | None = None  # None: row r reads x[r]
     bias: Tensor | None = None  # [N] or [E, N], from `first_n`; gates first
     activation: Activation | None = None  # gated if the weight is

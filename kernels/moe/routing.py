@@ -107,7 +107,8 @@ class SortedTokens:
 
     experts: int
     tile_m: int  # the most rows in one tile
-    tiles: Tensor  # int32 [1 + most tiles, 4]: (tiles, rows), then (expert, first row, rows) for each tile
+    # int32 [1 + most tiles, 4]: (tiles, rows, a zero for each GEMM's claims), then (expert, first row, rows)
+    tiles: Tensor
     positions: Tensor  # int32, for each slot: its row, or -1
     sources: Tensor  # int32, for each row: its token
     row_weights: Tensor  # float32: its router weight, times the down projection's static input scale

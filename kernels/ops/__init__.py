@@ -1,22 +1,23 @@
 """The ops that the plugin calls. Each runs its GPU kernels, or its PyTorch reference if asked to.
 
-They are opaque to torch.compile, but for `moe` and `byte_gemv`, which run inside their callers' ops.
+They are opaque to torch.compile, but for `moe` and `gemv`, which run inside their callers' ops.
 A dynamic activation scale is float32 [..., 1]; a static one has one element.
 """
 
 from .dense import linear
 from .experts import fuses_norm, fuses_top_k, load_norm, load_shared, moe, moe_scratch_bytes, shared_tokens
-from .gemv import byte_gemv, gemv_tokens
+from .gemv import gemv, gemv_heights, gemv_tokens
 from .norm import new_norm, rms_norm, run_norm
 from .norm_blocks import rms_norm_quant_blocks
 from .norm_quant import max_routed_tokens, quantize, rms_norm_quant, rms_norm_route
 from .preparation import folds, prepare, weight_format
 
 __all__ = [
-    "byte_gemv",
     "folds",
     "fuses_norm",
     "fuses_top_k",
+    "gemv",
+    "gemv_heights",
     "gemv_tokens",
     "linear",
     "load_norm",

@@ -28,7 +28,7 @@ def linear(
         form.batch_invariant,
         form.backend,
     )
-    return torch.ops.w4a8.linear(q, scale, *weight.tensors, bias, *facts, out_dtype)
+    return _linear_op(q, scale, *weight.tensors, bias, *facts, out_dtype)
 
 
 @functools.cache
@@ -77,4 +77,4 @@ def _linear(
     return run(flat, scale, weight, bias, out_dtype).view(*q.shape[:-1], n)
 
 
-register("linear", _linear, lambda q, *a: q.new_empty((*q.shape[:-1], a[5]), dtype=a[-1]))
+_linear_op = register("linear", _linear, lambda q, *a: q.new_empty((*q.shape[:-1], a[5]), dtype=a[-1]))

@@ -21,7 +21,7 @@ def rms_norm(
     reference: bool = False,
 ) -> tuple[Tensor, Tensor | None]:
     """Residual add and RMSNorm in one pass. Returns (normed values, new residual)."""
-    normed, total = torch.ops.w4a8.norm_rows(x, residual, weight, eps, zero_centered, reference)
+    normed, total = _norm_rows_op(x, residual, weight, eps, zero_centered, reference)
     return normed, None if residual is None else total
 
 
@@ -109,4 +109,4 @@ def _norm_rows(
     return normed, total
 
 
-register("norm_rows", _norm_rows, _norm_rows_outputs)
+_norm_rows_op = register("norm_rows", _norm_rows, _norm_rows_outputs)

@@ -1,6 +1,5 @@
 """The op that feeds a linear in block FP8 from a norm."""
 
-import torch
 from torch import Tensor
 
 from ..quant_types import BLOCK_FP8_INPUT
@@ -24,7 +23,7 @@ def rms_norm_quant_blocks(
 
     The scales are [tokens, groups] with the tokens adjacent, as CUTLASS reads them.
     """
-    q, scales, normed, total = torch.ops.w4a8.quantize_blocks(
+    q, scales, normed, total = _quantize_blocks_op(
         x, residual, weight, eps, zero_centered, keep_normed, reference
     )
     return q, scales.T, normed if keep_normed else None, None if residual is None else total
@@ -59,4 +58,4 @@ def _quantize_blocks(
     return q, scales, normed, total
 
 
-register("quantize_blocks", _quantize_blocks, _outputs)
+_quantize_blocks_op = register("quantize_blocks", _quantize_blocks, _outputs)

@@ -25,11 +25,9 @@ def quantize(
     """Quantize x [..., K] to INT8 or FP8, row by row unless there is a static scale. Returns (q, scale)."""
     pre_quant_scale = None if input_map is None else input_map.pre_quant_scale
     if input_map is not None and input_map.perm is not None:
-        q, scale = torch.ops.w4a8.gather_rows(
-            x, input_map.perm, pre_quant_scale, dtype, static_scale, reference
-        )
+        q, scale = _gather_rows_op(x, input_map.perm, pre_quant_scale, dtype, static_scale, reference)
     else:
-        q, scale, _, _ = torch.ops.w4a8.quantize_rows(
+        q, scale, _, _ = _quantize_rows_op(
             x, None, None, 0.0, False, dtype, static_scale, False, reference, pre_quant_scale
         )
     return q, scale if static_scale is None else static_scale
@@ -53,7 +51,7 @@ def rms_norm_quant(
     A `zero_centered` weight is Gemma's, which scales by 1 + weight. The `pre_quant_scale` reaches q but not
     the normed values.
     """
-    q, scale, normed, total = torch.ops.w4a8.quantize_rows(
+    q, scale, normed, total = _quantize_rows_op(
         x, residual, weight, eps, zero_centered, dtype, static_scale, keep_normed, reference, pre_quant_scale
     )
     scale = scale if static_scale is None else static_scale
@@ -81,7 +79,7 @@ def rms_norm_route(
     caller multiplies the normed values with its own GEMM.
     """
     norm = x, residual, weight, eps, zero_centered, dtype, static_scale
-    q, scale, normed, total, logits = torch.ops.w4a8.route_rows(
+    q, scale, normed, total, logits = _route_rows_op(
         *norm, router, router_bias, logits_dtype or router.dtype, reference, pre_quant_scale
     )
     scale = scale if static_scale is None else static_scale
@@ -128,7 +126,7 @@ def _quantize_rows(
     return q, scales, normed, total
 
 
-register("quantize_rows", _quantize_rows, _quantize_rows_outputs)
+_quantize_rows_op = register("quantize_rows", _quantize_rows, _quantize_rows_outputs)
 
 
 def _check_router(x: Tensor, router: Tensor, bias: Tensor | None) -> None:
@@ -177,7 +175,7 @@ def _route_rows(
         _check_router(x, router, bias)
         apart = _quantize_rows(*norm, True, reference, pre_quant_scale)
         if few:
-            return *apart, references.router_logits(apart[2], router, bias).to(logits_dtype)
+            return *apart, references.float_mm(apart[2], router, bias).to(logits_dtype)
         return *apart, x.new_full((*x.shape[:-1], len(router)), torch.nan, dtype=logits_dtype)
     types = x.dtype, dtype, router.dtype, logits_dtype
     kind = x.device, router.shape, zero_centered, *types, *(tensor is None for tensor in given)
@@ -211,7 +209,7 @@ def _route_rows(
     return outputs
 
 
-register("route_rows", _route_rows, _route_rows_outputs)
+_route_rows_op = register("route_rows", _route_rows, _route_rows_outputs)
 
 
 def _gather_rows_outputs(
@@ -245,4 +243,4 @@ def _gather_rows(
     return q, scale
 
 
-register("gather_rows", _gather_rows, _gather_rows_outputs)
+_gather_rows_op = register("gather_rows", _gather_rows, _gather_rows_outputs)

@@ -54,6 +54,7 @@ def _write_tiles(Tiles: tl.tensor, rows: tl.tensor, first_row: tl.tensor, tile_m
         tl.store(entries + 4 * i + 2, tl.minimum(16 * (each + (i < wider)), rows - start), i < tiles)
     tl.store(Tiles, tl.sum(tiles), tl.program_id(0) == 0)
     tl.store(Tiles + 1, tl.sum(rows), tl.program_id(0) == 0)
+    tl.store(Tiles + 2 + tl.arange(0, 2), 0, tl.program_id(0) == 0)
 
 
 @triton.jit(do_not_specialize=["slots", "share", "tile_m"])

@@ -123,7 +123,7 @@ def _quantize_rows(
     inside = (row < rows) & (column < WIDTH)
     weight = None if Weight is None else tl.load(Weight + column, column < WIDTH, 0.0)
     # The GEMM that follows can start at once: until it waits, it reads only weights and finished tiles.
-    if UsedRows is not None or independent != 0:
+    if UsedRows is not None or Weight is not None or independent != 0:
         pdl_launch_dependents(ARCH)
     if independent == 0:
         pdl_wait_and_launch_dependents(ARCH)

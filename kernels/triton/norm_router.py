@@ -112,7 +112,7 @@ def norm_and_route(
     bias: Tensor | None,
     load_only: bool = False,
 ) -> None:
-    """Fill the contiguous (q, scales, normed values, new residual, logits); see `reference.router_logits`."""
+    """Fill the contiguous (q, scales, normed values, new residual, logits); see `reference.float_mm`."""
     x, residual = as_rows(x), None if residual is None else as_rows(residual)
     (count, width), (q, scales, normed, total, logits) = x.shape, outputs
     rows, columns, warps = block_shape(width)

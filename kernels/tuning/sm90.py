@@ -71,5 +71,10 @@ def prefetch_blocks(gemm: Gemm) -> int:
     experts, tokens = gemm.weight.format.experts, gemm.x.shape[0]
     if gemm.sources is None or 5 * gemm.out.shape[0] < experts:
         return 0
-    megabytes = 6 if tokens <= 32 else 9 if tokens <= 512 else 14
+    megabytes = 10 if tokens <= 32 else 14
     return min(megabytes * 2**20, gemm.weight.values.numel()) // experts // 4096
+
+
+def next_prefetch_bytes(expert_bytes: int) -> int:
+    """How much of the down weight memory can deliver as the gate/up GEMM ends. Large experts end slowly."""
+    return (20 if expert_bytes > 2**24 else 8) * 2**20

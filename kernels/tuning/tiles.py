@@ -88,7 +88,7 @@ class HopperTile:
 
     def _epilogue_bytes(self) -> int:
         partial_sums = (self.split_k - 1) * self.m * self.n * 4
-        return 4 * self.warp_groups * (512 * self.frags_n + 128 + 4 * self.m) + partial_sums + 32
+        return 4 * self.warp_groups * (512 * self.frags_n + 128 + 4 * self.m) + partial_sums + 304
 
 
 @dataclass(frozen=True)

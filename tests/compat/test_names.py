@@ -113,9 +113,10 @@ def attributes_read(tree):
 
 def our_own_names():
     names = {
-        "gemv_or_cutlass",
+        "moe_and_norm",
         "moe_summed",
-        "reference_scaled_mm",
+        "norm_rows",
+        "quantize_blocks",
         "w13_values",
         "w2_values",
         "answer_tokens",
@@ -147,7 +148,7 @@ def names_of_libraries():
         pathlib:Path contextvars:ContextVar logging:Logger argparse:ArgumentParser traceback:FrameSummary
         difflib:SequenceMatcher _hashlib:HASH torch:Tensor torch.nn:Module torch:dtype torch:Generator
         torch:Tag torch.nn.functional torch.compiler torch.distributed torch.library torch._ops:OpOverload
-        torch.cuda"""
+        torch.cuda torch.fx:Graph torch.fx:Node torch.fx.node"""
     for node in (node for tree in trees().values() for node in ast.walk(tree)):
         if isinstance(node, ast.Import):
             paths += "".join(f" {alias.name}" for alias in node.names if alias.name != "vllm")

@@ -13,7 +13,7 @@ import torch
 
 from tests.support import kernels as k
 from tests.support.offline import disassemble
-from vllm_w4a8.kernels.cuda import byte_gemv, moe_decode
+from vllm_w4a8.kernels.cuda import gemv, moe_decode
 from vllm_w4a8.kernels.cuda import routing as cuda_routing
 from vllm_w4a8.kernels.cuda.gemm import Variant
 from vllm_w4a8.kernels.cuda.macros import Numerics, RouterKind
@@ -149,9 +149,9 @@ def test_routing(card, router):
 
 
 @pytest.mark.parametrize("card", [80, 90, *(pytest.param(n, marks=pytest.mark.slow) for n in (86, 89))])
-@pytest.mark.parametrize(("height", "columns"), [(1, 12288), (8, 2880)])
-def test_gemv(card, height, columns):
-    assert_clean(byte_gemv.build(Target.for_card(card), height, columns, torch.bfloat16))
+@pytest.mark.parametrize(("height", "columns", "bits"), [(1, 12288, 8), (8, 2880, 8), (4, 2880, 16)])
+def test_gemv(card, height, columns, bits):
+    assert_clean(gemv.build(Target.for_card(card), height, gemv.Variant(columns, bits, torch.bfloat16)))
 
 
 def test_an_older_generations_code_for_hopper_has_only_its_instructions():

@@ -231,7 +231,11 @@ def _columns(first: int, count: int, element: Element) -> Call:
 def _gemv(tokens: int, hoisted: bool) -> Call:
     x, values = _random(tokens, 1040), (_random(4496, 1040) * 30).clamp(-127, 127).to(k.INT8)
     inputs = reference.quantize(x, k.INT8) if hoisted else (x, None)
-    return partial(ops.byte_gemv, *inputs, values, _positive(4496, 1, size=1e-3), _random(4496), k.MODEL)
+    return partial(ops.gemv, *inputs, values, _positive(4496, 1, size=1e-3), _random(4496), k.MODEL)
+
+
+def _float_gemv(tokens: int) -> Call:
+    return partial(ops.gemv, _random(tokens, 1040), None, _random(4496, 1040), None, _random(4496), k.MODEL)
 
 
 def overrun() -> Call:
@@ -271,6 +275,7 @@ def _large_cases(backend: GpuBackend) -> Cases:
     yield "many tiles a block", partial(_dense, small, shape=(2064, 144), tokens=403)
     yield "groups of tiles", partial(_dense, small, shape=(4112, 4112), tokens=19)
     if backend is backends.HOPPER:
+        yield "claimed tiles", partial(_moe, backend.tiles[2], shape=(90, 528, 144), tokens=70, top_k=4)
         yield "down GEMM in passes", partial(_moe, widest, shape=(4, 528, 16), tokens=4101, top_k=4)
     if backend is not backends.TRITON:
         dropping = partial(_moe, widest, shape=(4, 1088, 16), tokens=503, top_k=4)
@@ -309,6 +314,8 @@ def _cuda_cases(dtypes: list[torch.dtype]) -> Cases:
             yield f"decode {tokens} tokens, shared {shared}", partial(fused, tokens=tokens, **routing)
     for tokens, hoisted in (1, False), (2, True), (3, True), (7, False):
         yield f"GEMV of {tokens} tokens", partial(_gemv, tokens, hoisted)
+    for tokens in 1, 3:
+        yield f"16-bit GEMV of {tokens} tokens", partial(_float_gemv, tokens)
 
 
 def _triton_cases(dtypes: list[torch.dtype]) -> Cases:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from vllm import _custom_ops
 from vllm.model_executor.layers.fused_moe.modular_kernel import FusedMoEExpertsModular
 from vllm.model_executor.layers.fused_moe.runner import moe_runner
+from vllm.model_executor.layers.utils import dispatch_unquantized_gemm
 from vllm.model_executor.models import utils as model_utils
 
 cutlass_scaled_mm = _custom_ops.cutlass_scaled_mm
@@ -33,6 +34,21 @@ class ModularExperts(FusedMoEExpertsModular):
 def set_input_quant_key(layer: nn.Module, key: Any) -> None:
     """Advertise the `QuantizedActivation` that a layer takes; `get_input_quant_key` reads it back."""
     layer._input_quant_key = key
+
+
+def float_gemm_of(linear: Any) -> Callable[..., Tensor] | None:
+    """What an unquantized linear's method calls with the layer, its input, its weight and its bias."""
+    return getattr(linear.quant_method, "_gemm_impl", None)
+
+
+def has_default_float_gemm(linear: Any) -> bool:
+    return float_gemm_of(linear) is dispatch_unquantized_gemm() and not getattr(
+        linear, "use_skinny_gemm", False
+    )
+
+
+def replace_float_gemm(linear: Any, gemm: Callable[..., Tensor]) -> None:
+    linear.quant_method._gemm_impl = gemm
 
 
 def make_adaptable(layer: nn.Module) -> None:

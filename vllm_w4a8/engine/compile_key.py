@@ -8,6 +8,7 @@ from vllm.config import VllmConfig
 
 from .. import __version__
 from ..layers.base import methods_of
+from ..layers.float_gemv import linears_on_gemv
 from ..model_patches.hoist import edges_of, norms_of
 from ..model_patches.router import hoisted_router
 from ..options import COMPILE_KEY, Options
@@ -23,7 +24,7 @@ def extend_compile_key(config: VllmConfig, model: nn.Module, options: Options) -
     routers = [name for name, module in model.named_modules() if hoisted_router(module) is not None]
     assert isinstance(config.additional_config, dict)  # `Options.parse` has checked
     earlier = config.additional_config.get(COMPILE_KEY, {}).get("layers")  # a target's, if this is its draft
-    facts = earlier, layers, delegated, norms_of(model), edges_of(model), routers
+    facts = earlier, layers, delegated, norms_of(model), edges_of(model), routers, linears_on_gemv(model)
     digest = hashlib.sha256(repr(facts).encode()).hexdigest()
     factors = {"version": __version__, "options": asdict(options), "layers": digest}
     # A model within a model compiles under its own copy of the config.

@@ -21,6 +21,7 @@ from ..planning.building import answered_by
 from ..planning.plan import Plan
 from ..report import Report, report, runs_of, weight_count
 from .checks import check_flag_acts, check_flag_can_act
+from .float_linears import use_gemv
 from .head import round_heads
 from .startup import plan_model
 
@@ -77,6 +78,7 @@ def _carry_out(config: VllmConfig, target: Target) -> Forecast:
             leaves = plan.checkpoint.modules.get(selector.planned[key].info.modules[0], {})
             assumptions |= dict.fromkeys(method.foresee(layer, leaves.keys()))
     round_heads(model, blueprint, plan.request.options, target)
+    use_gemv(model, config, plan.request.options, target)
     fuse_shared_experts(model, config, plan.request.options, torch.device("meta"))
     if target.capability is not None and None in shared_experts_of(model):
         assumptions["the decode kernels have room for the shared expert"] = None

@@ -30,6 +30,7 @@ from .activations import await_all_weights, choose_activations
 from .balancing import check_experts_can_move
 from .checks import check_flag_acts, check_flag_can_act, check_no_probe_leftovers
 from .compile_key import extend_compile_key
+from .float_linears import use_gemv
 from .head import round_heads
 from .reloading.model import Reloads, check_bias
 
@@ -131,6 +132,7 @@ class _Startup:
             own_hook()
         check_no_probe_leftovers(model)
         round_heads(model, self.blueprint, plan.request.options, Target.here())
+        use_gemv(model, self.config, plan.request.options, Target.here())
         check_experts_can_move(model)
         fuse_shared_experts(
             model, self.config, plan.request.options, torch.device(self.config.device_config.device_type)

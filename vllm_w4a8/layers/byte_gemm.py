@@ -50,13 +50,11 @@ def _gemv_or_cutlass(
     dtype: torch.dtype,
 ) -> Tensor:
     """Both round alike, so a token's bits do not depend on its batch."""
-    rows, (n, k) = x.reshape(-1, x.shape[-1]), values.shape
-    if 0 < len(rows) <= ops.gemv_tokens(x.device, n, k, dtype):
-        y = ops.byte_gemv(rows, scale, values, channel_scales, bias, dtype)
-    else:
-        rows, scale = ops.quantize(rows, torch.int8) if scale is None else (rows, scale)
-        y = _cutlass_scaled_mm(rows, scale, values, channel_scales, bias, dtype)
-    return y.view(*x.shape[:-1], n)
+    n, k = values.shape
+    if 0 < x.numel() <= k * ops.gemv_tokens(x.device, n, k, 8, dtype):
+        return ops.gemv(x.reshape(-1, k), scale, values, channel_scales, bias, dtype).view(*x.shape[:-1], n)
+    x, scale = ops.quantize(x, torch.int8) if scale is None else (x.contiguous(), scale)
+    return _cutlass_scaled_mm(x, scale, values, channel_scales, bias, dtype)
 
 
 def _output(
@@ -65,14 +63,11 @@ def _output(
     return x.new_empty((*x.shape[:-1], len(values)), dtype=dtype)
 
 
-# Opaque, so that a compiled model keeps the reference's arithmetic, and chooses by each step's size.
-register("reference_scaled_mm", reference.scaled_mm, _output)
-register("gemv_or_cutlass", _gemv_or_cutlass, _output)
-
 GEMV = "gemv and cutlass"  # it also takes a 16-bit input with no scale, which it quantizes per token
+# Ours are opaque, so that a compiled model keeps the reference's arithmetic, and chooses by each step's size.
 SCALED_MM: dict[str, Callable[..., Tensor]] = {
-    GEMV: torch.ops.w4a8.gemv_or_cutlass,
+    GEMV: register("gemv_or_cutlass", _gemv_or_cutlass, _output),
     "cutlass": _cutlass_scaled_mm,
     "triton": _triton_scaled_mm,
-    "reference": torch.ops.w4a8.reference_scaled_mm,
+    "reference": register("reference_scaled_mm", reference.scaled_mm, _output),
 }

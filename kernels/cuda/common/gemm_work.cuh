@@ -11,6 +11,8 @@ struct Params {
   const float* out_scales;     // one for each expert, if QUANTIZED
   char* out;
   const int4* tiles;  // the count, then (expert, first row, rows) for each; null: `m` cut every `tile_m`
+  u32* claims;        // zero between launches; null: every tile has its thread block beforehand
+  const char* next_values;  // the weight of the GEMM that follows, on the same tiles
   int m, tile_m, max_tiles, k;
   int n;         // of `out`: half the weight's if GATED
   int blocks_n;  // of 64 weight rows, that are multiplied
@@ -23,6 +25,8 @@ struct Params {
   int weight_blocks_n;           // of the whole weight
   int launches_dependents_late;  // only after our last fetch, as the next kernel's own would hold this one up
   int bias_stride;               // from one expert to the next
+  u32 next_expert_blocks;        // in each expert of `next_values`
+  u32 next_prefetch_blocks;      // of those, for each thread block to fetch into L2 when it runs out of tiles
 };
 
 // A warp owns FRAGS_N fragments of 16 consecutive weight rows; a thread, rows lane / 4 and 8 more.

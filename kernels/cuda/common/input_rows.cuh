@@ -63,11 +63,11 @@ struct InputRows {
 
   INLINE float dynamic_scale() const { return scale_for(shared->largest[row]); }
 
-  INLINE void quantize(char* to, float scale) const {
+  INLINE void quantize(char* to, float scale, u32 pitch = 128 * STEPS) const {
     const float factor = 1.0f / scale;
     for_each_piece<8>([&](u32 i, const uint4& v) {
-      reinterpret_cast<uint2*>(to + row * 128 * STEPS)[i] = {quantize_four(v.x, v.y, factor),
-                                                             quantize_four(v.z, v.w, factor)};
+      reinterpret_cast<uint2*>(to + row * pitch)[i] = {quantize_four(v.x, v.y, factor),
+                                                       quantize_four(v.z, v.w, factor)};
     });
   }
 

@@ -28,3 +28,16 @@ INLINE void mma_16_bits(float* d, const u32* a, const u32* b) {
   if constexpr (IS_BF16) MMA_16_BITS("bf16");
   else MMA_16_BITS("f16");
 }
+
+// One of the two, for 32 bytes of K in operands of this width.
+template <int WIDTH>
+struct Product {
+  using Sum = Acc;
+  static INLINE void add(Sum* d, const u32* a, const u32* b) { mma(d, a, b); }
+};
+
+template <>
+struct Product<16> {
+  using Sum = float;
+  static INLINE void add(Sum* d, const u32* a, const u32* b) { mma_16_bits<BF16>(d, a, b); }
+};

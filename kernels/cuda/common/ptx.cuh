@@ -35,6 +35,12 @@ INLINE void cp_async_16_once(u32 to, const void* from) {
                ::"r"(to), "l"(from), "l"(cache_policy(true)) : "memory");
 }
 
+// The same, and L2 fetches the 256 bytes around them, which memory delivers faster than two halves.
+INLINE void cp_async_16_streaming(u32 to, const void* from) {
+  asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::256B [%0], [%1], 16, %2;"
+               ::"r"(to), "l"(from), "l"(cache_policy(true)) : "memory");
+}
+
 INLINE void cp_async_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 // Waits for this thread's copies, but for those before the last PENDING calls of `cp_async_commit`.
@@ -48,6 +54,9 @@ INLINE void cp_async_4_if(bool condition, u32 to, const void* from) {
 
 INLINE void prefetch(const void* from) { asm volatile("prefetch.global.L1 [%0];" ::"l"(from)); }
 INLINE void prefetch_to_l2(const void* from) { asm volatile("prefetch.global.L2 [%0];" ::"l"(from)); }
+
+// The same value, which the compiler must then keep in a register and cannot work out again in a loop.
+INLINE u32 in_register(u32 value) { return __shfl_sync(~0u, value, threadIdx.x % 32); }
 
 INLINE int bits(int x) { return x; }
 INLINE int bits(float x) { return __float_as_int(x + 0.0f); }  // a mere move makes ptxas serialize the MMAs

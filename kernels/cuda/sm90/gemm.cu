@@ -44,7 +44,7 @@ INLINE bool reduce_split_k(Accumulators& acc) {
 INLINE void consume(const Params& p, Pipeline pipeline, int steps) {
   const int warp = warp_number(), lane = threadIdx.x % 32;
   Accumulators acc = {};
-  for_each_tile(p, [&](const WorkTile& work) {
+  for_each_tile([&](const WorkTile& work) {
     Weights weights(warp, lane);
     mbarrier_wait(pipeline.full(), pipeline.phase);
     weights.load(pipeline, 0), weights.load(pipeline, 1);
@@ -77,6 +77,10 @@ __launch_bounds__(THREADS, CTAS_PER_SM) void gemm(const __grid_constant__ Params
     if (SPLIT_K > 1 && threadIdx.x == 0) mbarrier_init(address(&shared->reduced), 1);
     asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
   }
+  if (const u32 i = threadIdx.x - 64; i < POSTS) {
+    mbarrier_init(address(&shared->posted[i]), 1);
+    mbarrier_init(address(&shared->taken[i]), 32 * (WARPS + GATHER_WARPS));
+  }
   if constexpr (SPLIT_K > 1) asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
   else __syncthreads();
   if (SPLIT_K > 1 && threadIdx.x == 0) mbarrier_expect_tx(address(&shared->reduced), PARTIAL_QUADS * sizeof(Quad));
@@ -86,7 +90,7 @@ __launch_bounds__(THREADS, CTAS_PER_SM) void gemm(const __grid_constant__ Params
     if (warp > WARPS || !p.tiles_are_settled) pdl_wait();
     if (warp > WARPS && !p.launches_dependents_late) pdl_wait_and_launch_dependents();
     if (warp > WARPS) gather_tokens(p, Pipeline{}, steps, threadIdx.x - 32 * (WARPS + 1));
-    else stream_weights(p, Pipeline{}, steps), pdl_wait_and_launch_dependents();
+    else stream_weights(p, Pipeline{}, steps), prefetch_next_weights(p), pdl_wait_and_launch_dependents();
   } else {
     if constexpr (MOVES_REGISTERS) asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
     pdl_wait();

@@ -4,7 +4,7 @@ from ...gemm.problem import Gemm
 from ...quant_types import FP8, INT8, Element
 from ...runtime.device import multiprocessors
 from ...runtime.nvrtc import Binary, Target, compile_source
-from ...tuning.sm90 import prefetch_blocks
+from ...tuning.sm90 import next_prefetch_bytes, prefetch_blocks
 from ...tuning.tiles import HopperTile
 from ...utils import ceil_div
 from ..gemm import Params, Variant, kernel, params_of
@@ -44,9 +44,17 @@ def build(target: Target, tile: HopperTile, variant: Variant) -> Binary:
 
 
 def run(gemm: Gemm, tile: HopperTile) -> None:
-    params = params_of(gemm)._replace(prefetch_blocks=prefetch_blocks(gemm))
+    params = params_of(gemm)._replace(prefetch_blocks=prefetch_blocks(gemm), claims=gemm.claims)
     work = params.max_tiles * ceil_div(params.blocks_n, tile.blocks)
     # A cluster reduces its sums once, so it takes one tile. Other thread blocks are persistent.
     resident = max(multiprocessors(gemm.x.device) - gemm.spare_sms, 1) * tile.ctas_per_sm
     blocks = work * tile.split_k if tile.split_k > 1 else min(work, resident)
+    if gemm.next_weight is not None and params.weights_read_once:
+        values = gemm.next_weight.values
+        expert_bytes = values.nbytes // gemm.next_weight.format.experts
+        params = params._replace(
+            next_values=values,
+            next_expert_blocks=expert_bytes // 4096,
+            next_prefetch_blocks=min(next_prefetch_bytes(expert_bytes) // blocks, expert_bytes) // 4096,
+        )
     kernel(gemm.x.device, build, tile, Variant.of(gemm)).launch(params, blocks=blocks, threads=tile.threads)

@@ -4,7 +4,7 @@
 INLINE void stream_weights(const Params& p, Pipeline pipeline, KSteps steps) {
   constexpr u32 SCALE_BYTES = WORDS * 128;
   const u64 policy = cache_policy(p.weights_read_once);
-  for_each_tile(p, [&](const WorkTile& work) {
+  schedule_tiles(p, steps, [&](const WorkTile& work) {
     const u32 count = min(BLOCKS_N, p.blocks_n - work.block);
     const float* channel_scales = p.channel_scales + (i64(work.expert) * p.weight_blocks_n + work.block) * 64;
     u64 block = (u64(work.expert) * steps.all + steps.first) * p.weight_blocks_n + work.block;
@@ -33,13 +33,22 @@ INLINE void prefetch_weights(const Params& p, KSteps steps) {
       prefetch_bulk(p.values + (u64(i % p.experts) * steps.all * p.blocks_n + i / p.experts) * 4096, 4096);
 }
 
+// Memory falls idle as the thread blocks run out of tiles. The next GEMM will start with these experts.
+INLINE void prefetch_next_weights(const Params& p) {
+  if (!p.next_prefetch_blocks) return;
+  const u32 first = blockIdx.x * p.next_prefetch_blocks, tile = first / p.next_expert_blocks;
+  const u32 within = first % p.next_expert_blocks, count = min(p.next_prefetch_blocks, p.next_expert_blocks - within);
+  const u64 block = u64(look_up(p, tile).x) * p.next_expert_blocks + within;
+  if (tile < __ldcg(&p.tiles->x) && elect_one()) prefetch_bulk(p.next_values + block * 4096, count * 4096);
+}
+
 // Eight threads copy a row's 128 bytes. Rows past the tile's last keep stale bytes, which reach no stored output.
 INLINE void gather_tokens(const Params& p, Pipeline pipeline, KSteps steps, int thread) {
   constexpr int AT_ONCE = 4 * GATHER_WARPS, PASSES = (TILE_M + AT_ONCE - 1) / AT_ONCE;
   static_assert(2 * AT_ONCE % 8 == 0, "the swizzle must repeat every second pass");
   const int row = thread / 8, piece = thread % 8;
   const u32 places[2] = {u32(row * 128 + (piece ^ row % 8) * 16), u32(row * 128 + (piece ^ (row + AT_ONCE) % 8) * 16)};
-  for_each_tile(p, [&](const WorkTile& work) {
+  for_each_tile([&](const WorkTile& work) {
     const int left = work.rows - row;
     u32 sources[PASSES];
 #pragma unroll

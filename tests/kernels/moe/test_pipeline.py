@@ -4,10 +4,12 @@ import torch
 from tests.support import kernels as k
 from vllm_w4a8.kernels import backends, ops, reference
 from vllm_w4a8.kernels.cuda import gemm as cuda_gemm
-from vllm_w4a8.kernels.moe import RouterLogits, SharedOutput, TopK
+from vllm_w4a8.kernels.moe import RouterLogits, SharedOutput, TopK, pipeline
+from vllm_w4a8.kernels.moe.scratch import cut
 from vllm_w4a8.kernels.runtime.device import multiprocessors
 from vllm_w4a8.kernels.runtime.nvrtc import Kernel
 from vllm_w4a8.kernels.tuning import sm90
+from vllm_w4a8.kernels.tuning.plans import Plan
 
 
 def paths(backend):
@@ -180,6 +182,21 @@ def test_the_down_gemm_in_passes_over_its_channels(dtype, features):
     whole = layer.check(q, scale, routing)
     some = layer.run(q[-99:], scale[-99:], TopK(routing.ids[-99:], routing.weights[-99:]))
     assert dtype == k.FP8 or torch.equal(some, whole[-99:])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tile", [tile for tile in k.HOPPER_TILES if tile.split_k == 1], ids=str)
+@pytest.mark.parametrize("width", [80, 272, 528], ids=["4 a claim", "2 a claim", "1 a claim"])
+def test_thread_blocks_claim_every_tile_and_leave_their_counters_at_zero(tile, width):
+    layer = k.Layer("hopper", count=211, hidden=1040, width=width)
+    for tokens in 37, 150:
+        q, scale, routing = layer.inputs(tokens, top_k=7)
+        scratch = k.nan_scratch(tokens, 7, layer.weights)
+        expected, out = layer.check(q, scale, routing, tile), q.new_full(q.shape, torch.nan, dtype=k.MODEL)
+        call = k.moe_call(q, layer.weights, routing, out, x_scale=scale, scratch=scratch)
+        pipeline.run(call, Plan(tile.m, (tile, tile)))
+        (header,) = cut(scratch, ((4,), torch.int32))
+        assert torch.equal(out, expected) and header[1:].tolist() == [7 * tokens, 0, 0]
 
 
 @pytest.mark.gpu

@@ -31,6 +31,7 @@ def assert_sorted(sorted_tokens, chosen):
     torch.testing.assert_close(sorted_tokens.row_weights[rows], weights[used], rtol=1e-5, atol=0)
     tiles = sorted_tokens.tiles[1 : 1 + sorted_tokens.tiles[0, 0]].long()
     owners, firsts, counts, _ = tiles[tiles[:, 1].argsort()].T
+    assert not sorted_tokens.tiles[0, 2:].any()  # the GEMMs' claims
     assert ((counts > 0) & (counts <= sorted_tokens.tile_m)).all()
     assert (
         torch.equal(firsts, counts.cumsum(0) - counts)

@@ -116,7 +116,7 @@ def test_float32_and_biased_routers(router_dtype, logits_dtype, biased, width, e
     for _ in "recorded", "replayed":
         norm = k.random(3, width), k.random(3, width), k.random(width), 1e-6, False, k.INT8
         _, _, normed, _, logits = ops.rms_norm_route(*norm, router, **given)
-        expected = reference.router_logits(normed, router, given["router_bias"]).to(logits_dtype)
+        expected = reference.float_mm(normed, router, given["router_bias"]).to(logits_dtype)
         # Rounding the router or the logits to 16 bits would show. One input's last bit would not.
         tolerance = torch.finfo(k.MODEL).eps / 16 if logits_dtype == torch.float32 else 5e-3
         assert k.worst_row_error(logits, expected) < tolerance
