@@ -21,6 +21,7 @@ from vllm_w4a8.kernels.moe import (
     SharedOutput,
     TopK,
 )
+from vllm_w4a8.kernels.norm import Norm
 from vllm_w4a8.kernels.runtime import launch_cache
 from vllm_w4a8.kernels.runtime.device import capability
 from vllm_w4a8.kernels.weights import InputMap, KernelWeight
@@ -109,6 +110,7 @@ def full_call(routing):
     tensors = ("x", "x_scale", "out", "expert_map", "input_scale", "down_input_scale", "scratch")
     tensors += ("gate_up_bias", "down_bias")
     shared = ("gate_up", "down", "gate_up_scales", "down_scales", "gate", "unquantized")
+    norm = ("residual", "weight", "static_scale", "pre_quant_scale", "q", "scales", "normed", "total")
     return MoECall(
         **{name: aligned() for name in tensors},
         gate_up=weight,
@@ -119,6 +121,7 @@ def full_call(routing):
         epilogue=Epilogue(down_pre_quant_scale=aligned()),
         shared=SharedExpert(**{name: aligned() for name in shared}),
         shared_output=SharedOutput(values=aligned(), gates=aligned()),
+        norm=Norm(**{name: aligned() for name in norm}, eps=1e-6, zero_centered=False, group_size=128),
     )
 
 
