@@ -63,8 +63,7 @@ def test_the_sum_computes_the_next_norm_and_changes_no_bit(tmp_path, architectur
 @pytest.mark.cpu_mode
 def test_the_sum_quantizes_for_attention_in_block_fp8(tmp_path):
     model, _ = FP8_FORMATS["block"].write(write_model(tmp_path / "float", "qwen3_moe"), tmp_path)
-    no_cuda_passes = {"pass_config": {"fuse_norm_quant": False, "fuse_act_quant": False}}
-    with w4a8_engine(model, compilation_config=COMPILED | no_cuda_passes) as llm:
+    with w4a8_engine(model, compilation_config=COMPILED) as llm:
         compiled, count = run(llm, SOME)
         assert report(model_of(llm)).layers["attention"] == {"block FP8 x FP8 on vLLM's fp8": 4}
     with w4a8_engine(model) as llm:

@@ -59,6 +59,9 @@ class TorchCpuPlatform(CpuPlatform):
             vllm_config.compilation_config.mode = CompilationMode.NONE
         # The warm-up is for Triton kernels.
         vllm_config.kernel_config.enable_jit_warmup = False
+        # Block FP8 would switch these on, and vLLM has them only for GPUs.
+        passes = vllm_config.compilation_config.pass_config
+        passes.fuse_norm_quant = passes.fuse_act_quant = False
 
     @classmethod
     def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
