@@ -2,13 +2,13 @@
 
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from ..runtime.device import Card
 from ..utils import ceil_div
 from ..weights import BLOCK_K, LayerFormats, WeightFormat
 from .tiles import Tile
 
-_DECODE_ISSUE, _TILED_ISSUE = 0.57, 0.8  # warp tiles in the time that their instructions alone would take
 _REPEATS = 0.5  # the share of an expert's further slots that read it from memory again
 
 
@@ -63,10 +63,18 @@ def _issuing_microseconds(form: WeightFormat, card: Card) -> float:
     return warp_tiles * warp_tile_instructions(form) / (4 * card.multiprocessors * card.megahertz)
 
 
+class DecodeCosts(NamedTuple):
+    """The first two are warp tiles done in the time that one's instructions alone would take."""
+
+    decode_issue: float
+    tiled_issue: float
+    spared: float  # the microseconds of the tiled path's further launches
+
+
 def decode_is_faster(
-    tokens: int, top_k: int, routed: int, layer: LayerFormats, card: Card, spared: float
+    tokens: int, top_k: int, routed: int, layer: LayerFormats, card: Card, costs: DecodeCosts
 ) -> bool:
-    """Than tiles, whose further launches take `spared` microseconds.
+    """Than tiles.
 
     The decode kernels dequantize an expert for each (token, choice) slot, and find only some repeats in L2.
     """
@@ -75,7 +83,7 @@ def decode_is_faster(
     fetching = local * sum(f.packed_bytes / f.experts for f in layer) / card.bytes_per_microsecond / 0.875
     first, second = (_issuing_microseconds(form, card) for form in layer)
     shares = processors / max(processors // slots, 1) * ceil_div(slots, processors)  # a slot has whole blocks
-    decode = max(
-        (shares * first + slots * second) / _DECODE_ISSUE, (visited + _REPEATS * (slots - visited)) * fetching
-    )
-    return tokens <= 16 and decode < visited * max(fetching, local * (first + second) / _TILED_ISSUE) + spared
+    issuing = (shares * first + slots * second) / costs.decode_issue
+    decode = max(issuing, (visited + _REPEATS * (slots - visited)) * fetching)
+    tiled = visited * max(fetching, local * (first + second) / costs.tiled_issue) + costs.spared
+    return tokens <= 16 and decode < tiled

@@ -2,7 +2,7 @@
 
     {"version": 1, "layers": {KEY: [{"rows": 8, "tiles": [{"kind": "hopper", ...}, ...]}, ...]}}
 
-The user's file overrides the one that ships. A tile is written out in full, so it outlives the shipped list.
+The user's file overrides those that ship. A tile is written out in full, so it outlives the shipped list.
 """
 
 import functools
@@ -16,12 +16,14 @@ from typing import Any
 import torch
 
 from .. import backends
-from ..runtime.device import capability, multiprocessors
+from ..runtime.device import capability, card, multiprocessors
 from ..weights import LayerFormats
 from .tiles import Tile
 
 VERSION = 1
 SHIPPED = Path(__file__).with_name("tuned.json")
+SHIPPED_H200 = SHIPPED.with_name("tuned_h200.json")  # that card has an H100's keys, and faster memory
+_H200_BYTES_PER_MICROSECOND = 4.4e6  # it has 4.8e6, and the fastest H100 3.9e6
 _KINDS: dict[str, type[Tile]] = {name: backend.tile_type for name, backend in backends.ON_GPU.items()}
 # The tiles' fields, by their names in a file.
 _FIELDS = {
@@ -113,9 +115,10 @@ def add(path: Path, name: str, entries: list[Entry]) -> None:
 _read_once = functools.cache(read)
 
 
-def look_up(name: str) -> tuple[list[Entry], Path | None]:
+def look_up(name: str, device: torch.device) -> tuple[list[Entry], Path | None]:
     """A layer's entries by rising M, and the file that they are from."""
-    for path in (user_file(), SHIPPED):
+    faster_memory = [SHIPPED_H200] if card(device).bytes_per_microsecond > _H200_BYTES_PER_MICROSECOND else []
+    for path in (user_file(), *faster_memory, SHIPPED):
         if entries := _read_once(path).get(name):
             return sorted(entries, key=lambda entry: entry.m), path
     return [], None

@@ -68,11 +68,11 @@ def estimate(m: int, layer: LayerFormats, card: Card) -> Plan:
 @functools.cache
 def _tuned(layer: LayerFormats, device: torch.device) -> list[files.Entry]:
     key = files.key(layer, device)
-    entries, source = files.look_up(key)
+    entries, source = files.look_up(key, device)
     if not entries and all(form.weight.element == INT4 for form in layer):
         # Groups of any size share one loop, so the tiles for the largest suit the others, where they fit.
         coarse = tuple(replace(form, weight=QuantType.grouped(INT4, BLOCK_K)) for form in layer)
-        found, file = files.look_up(files.key(coarse, device))
+        found, file = files.look_up(files.key(coarse, device), device)
         if all(tile.fits(form) for entry in found for tile, form in zip(entry.tiles, layer, strict=True)):
             entries, source = found, file
     logger.info(

@@ -1,13 +1,14 @@
-"""Tiles and heuristics of the Hopper back end. The constants are an H100's."""
+"""Tiles and heuristics of the Hopper back end. Unless they say otherwise, the constants are an H100's."""
 
 import functools
 import math
 
 from ..gemm.problem import Gemm
+from ..quant_types import FP8, INT8
 from ..runtime.device import Card
 from ..weights import LayerFormats, WeightFormat
 from . import costs
-from .costs import GemmCosts
+from .costs import DecodeCosts, GemmCosts
 from .tiles import HopperTile
 
 TILES = (
@@ -44,6 +45,11 @@ COSTS = GemmCosts(
     crowding=1.3,
 )
 
+_DECODE_COSTS = {
+    INT8: DecodeCosts(decode_issue=0.7, tiled_issue=0.6, spared=4),  # fitted to an H200 too
+    FP8: DecodeCosts(decode_issue=0.57, tiled_issue=0.8, spared=8),
+}
+
 
 def wanted_tile_m(mean_rows: float) -> float:
     """A tile narrows to its rows for free, so it leaves room for a popular expert.
@@ -55,7 +61,8 @@ def wanted_tile_m(mean_rows: float) -> float:
 
 @functools.lru_cache(maxsize=2**14)
 def decode_is_faster(tokens: int, top_k: int, routed: int, layer: LayerFormats, card: Card) -> bool:
-    return costs.decode_is_faster(tokens, top_k, routed, layer, card, spared=8)
+    ours = _DECODE_COSTS[layer[0].activation.element]
+    return costs.decode_is_faster(tokens, top_k, routed, layer, card, ours)
 
 
 def down_pass_n(slots: int, down: WeightFormat) -> int:

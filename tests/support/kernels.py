@@ -23,6 +23,7 @@ HOPPER_TILES, AMPERE_TILES, TRITON_TILES = backends.HOPPER.tiles, backends.AMPER
 # By their datasheets.
 CARDS = {
     "H100": Card(90, 132, 1980.0, 3.35e6),
+    "H200": Card(90, 132, 1980.0, 4.81e6),
     "A100": Card(80, 108, 1410.0, 2.04e6),
     "RTX 3090": Card(86, 82, 1695.0, 0.936e6),
     "RTX 5090": Card(120, 170, 2410.0, 1.79e6),

@@ -90,13 +90,20 @@ def test_which_batches_take_them(monkeypatch, backend, tokens, launches):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "count", "hidden", "width", "top_k", "most"),
-    [(k.INT8, 128, 2048, 768, 8, 8), (k.INT8, 8, 4096, 14336, 2, 2), (k.FP8, 256, 2048, 512, 8, 4)],
+    ("card", "dtype", "shape", "decodes"),
+    [
+        ("H100", k.INT8, (128, 2048, 768, 8), {1: True, 4: True, 16: False}),
+        ("H100", k.INT8, (8, 4096, 14336, 2), {1: True, 4: False}),
+        ("H100", k.FP8, (256, 2048, 512, 8), {1: True, 4: True, 8: False}),
+        ("H200", k.INT8, (256, 7168, 256, 8), {4: True, 8: True}),
+        ("H200", k.INT8, (128, 4096, 1408, 8), {2: True, 8: False}),
+    ],
 )
-def test_the_rule_agrees_with_measurements_on_an_h100(dtype, count, hidden, width, top_k, most):
+def test_the_rule_agrees_with_measurements(card, dtype, shape, decodes):
+    """Where the two paths are within 5%, it may take either."""
+    count, hidden, width, top_k = shape
     layer = (
         k.weight_format(count, 2 * width, hidden, "hopper", dtype, gated=True),
         k.weight_format(count, hidden, width, "hopper", dtype),
     )
-    taken = [sm90.decode_is_faster(n, top_k, count, layer, k.CARDS["H100"]) for n in (1, most, 2 * most)]
-    assert taken == [True, True, False]
+    assert {n: sm90.decode_is_faster(n, top_k, count, layer, k.CARDS[card]) for n in decodes} == decodes

@@ -42,7 +42,7 @@ def test_it_has_the_references_bits(tokens, n, columns):
         (1, 48, 1040),  # a warp's tiles cross from one fragment to the next, and its stages go round
         (3, 32, 80),
         *(on_gpu(tokens, 5120, 2880) for tokens in range(1, 5)),
-        on_gpu(4, 4096, 12288),
+        on_gpu(2, 4096, 12288),  # the most that 99 KiB of shared memory hold
         on_gpu(2, 151936, 2048),
     ],
 )

@@ -56,8 +56,21 @@ def test_a_damaged_tuning_file_is_named_and_kept(tmp_path, text):
     assert path.read_text() == text
 
 
-def test_the_shipped_table_names_only_tested_tiles():
-    entries = [entry for layer in files.read(files.SHIPPED).values() for entry in layer]
+@pytest.mark.parametrize(("card", "first"), [("H100", files.SHIPPED), ("H200", files.SHIPPED_H200)])
+def test_an_h200_has_tiles_of_its_own_after_the_users(monkeypatch, tmp_path, card, first):
+    monkeypatch.setenv("W4A8_TUNING_FILE", str(tmp_path / "none.json"))
+    monkeypatch.setattr(files, "card", lambda device: k.CARDS[card])
+    h100, h200 = files.read(files.SHIPPED), files.read(files.SHIPPED_H200)
+    both, only_h100 = min(h200), min(h100.keys() - h200.keys())
+    assert [files.look_up(key, k.DEVICE)[1] for key in (both, only_h100)] == [first, files.SHIPPED]
+    files.add(users := tmp_path / "tuned.json", both, h100[both])
+    monkeypatch.setenv("W4A8_TUNING_FILE", str(users))
+    assert files.look_up(both, k.DEVICE) == (h100[both], users)
+
+
+@pytest.mark.parametrize("path", [files.SHIPPED, files.SHIPPED_H200], ids=lambda path: path.name)
+def test_the_shipped_tables_name_only_tested_tiles(path):
+    entries = [entry for layer in files.read(path).values() for entry in layer]
     assert entries and {tile for entry in entries for tile in entry.tiles} <= {
         *k.HOPPER_TILES,
         *k.AMPERE_TILES,
