@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -79,17 +80,32 @@ class _Layer:
         reference.moe(replace(done, gate_up=self.references[0], down=self.references[1], out=expected))
         return Finding.of(kernels, done.out, expected, self.formats[0].activation.element)
 
+    def norm_finding(self, plan: Plan) -> Finding:
+        """Of the normed values, since the sum itself is not stored."""
+        call, results = self.call(reference.top_k(self.router(13, Scoring())).contiguous()), []
+        in_plan = partial(pipeline.run, plan=plan)
+        for run, (gate_up, down) in (in_plan, self.weights), (reference.moe, self.references):
+            norm, (normed, _) = ops.new_norm(call.out, call.x / 16, call.x[0], 1e-6, False)
+            run(replace(call, gate_up=gate_up, down=down, norm=norm))
+            results.append(normed)
+        return Finding.of(
+            "the sum with the next norm", results[0], results[1], self.formats[0].activation.element
+        )
+
 
 def findings(layer: LayerFormats, top_k: int, device: torch.device, dtype: torch.dtype) -> Iterator[Finding]:
-    """A MoE layer in every tile, and from two routers if the back end takes logits."""
+    """A MoE layer in every tile, with the next norm, and from two routers if the back end takes logits."""
     sample, backend = _Layer(layer, top_k, device, dtype), backends.on_gpu(layer[0])
     experts = layer[0].experts
-    for tile in candidates(layer[0]):
-        if backend.fits(tile, layer[1]):
-            tokens = tile.m * experts // top_k - 3  # so that some experts fill a tile, and some need two
-            call = sample.call(reference.top_k(sample.router(tokens, Scoring())).contiguous())
-            pipeline.run(call, Plan(tile.m, (tile, tile), layer))
-            yield sample.finding(str(tile), call)
+    plans = [
+        Plan(tile.m, (tile, tile), layer) for tile in candidates(layer[0]) if backend.fits(tile, layer[1])
+    ]
+    for plan in plans:
+        tokens = plan.tile_m * experts // top_k - 3  # so that some experts fill a tile, and some need two
+        call = sample.call(reference.top_k(sample.router(tokens, Scoring())).contiguous())
+        pipeline.run(call, plan)
+        yield sample.finding(str(plan.tiles[0]), call)
+    yield sample.norm_finding(plans[0])
     if ops.fuses_top_k(layer[0], experts, top_k):
         for name, scoring in _ROUTERS.items():
             for tokens in 1, 3, 20, 40:  # the decode kernels, the sort with top-k, and top-k apart
@@ -111,3 +127,12 @@ def gemv_findings(n: int, k: int, device: torch.device, dtype: torch.dtype) -> I
         q, scale = reference.quantize(x, INT8.dtype)
         actual = ops.gemv(x, None, *layer) if tokens % 3 else ops.gemv(q, scale, *layer)
         yield Finding.of(f"{tokens} tokens", actual, reference.scaled_mm(q, scale, *layer), INT8)
+
+
+def float_gemv_findings(n: int, k: int, device: torch.device, dtype: torch.dtype) -> Iterator[Finding]:
+    """The same for unquantized weights."""
+    weight, bias = (torch.randn(shape, device=device).to(dtype) for shape in ((n, k), (n,)))
+    for tokens in range(1, ops.gemv_tokens(device, n, k, 16, dtype) + 1):
+        x = torch.randn(tokens, k, device=device).to(dtype)
+        actual = ops.gemv(x, None, weight, None, bias, dtype)
+        yield Finding.of(f"{tokens} tokens", actual, reference.float_mm(x, weight, bias), INT8)

@@ -20,8 +20,9 @@ def test_a_wrong_kernel_is_named(monkeypatch, capsys):
     monkeypatch.setattr(backends.TRITON, "tiles", k.TRITON_TILES[:1])
     monkeypatch.setattr(backends.TRITON, "gemm", gemm)
     wrong = check.disagreements("triton", INT8, TINY, k.DEVICE, k.MODEL)
-    assert wrong == [f"NVFP4 x INT8 on triton, {k.TRITON_TILES[0]}: off by nan%"]
-    assert "MXFP4 x INT8 on triton: 1 of 1 cases agree" in capsys.readouterr().out
+    cases = k.TRITON_TILES[0], "the sum with the next norm"
+    assert wrong == [f"NVFP4 x INT8 on triton, {case}: off by nan%" for case in cases]
+    assert "MXFP4 x INT8 on triton: 2 of 2 cases agree" in capsys.readouterr().out
 
 
 @pytest.mark.slow
@@ -29,7 +30,8 @@ def test_cuda_is_checked_from_routers_and_with_its_gemv(monkeypatch, capsys):
     monkeypatch.setattr(backends.AMPERE, "tiles", k.AMPERE_TILES[:1])
     assert not check.disagreements("ampere", INT8, TINY._replace(experts=8, top_k=2), k.DEVICE, k.MODEL)
     printed = capsys.readouterr().out
-    assert printed.count("on ampere: 9 of 9 cases") == 3 and "GEMV: 8 of 8 cases" in printed
+    assert printed.count("on ampere: 10 of 10 cases") == 3
+    assert "INT8 on the GEMV: 8 of 8 cases" in printed and "16 bits on the GEMV: 4 of 4 cases" in printed
 
 
 @pytest.mark.gpu

@@ -52,6 +52,13 @@ def test_attention_takes_it_for_up_to_four_tokens(source, monkeypatch):
         torch.testing.assert_close(actual.float(), expected, rtol=2e-3, atol=2e-3)
     assert taken == [1, 4]
 
+    shifted = torch.cat([layer.weight.new_zeros(1), layer.weight.flatten()])[1:].view_as(layer.weight)
+    for weight, bias in (shifted, layer.bias), (layer.weight, layer.bias.repeat_interleave(2)[::2]):
+        with torch.no_grad():
+            actual = torch.ops.w4a8.gemv_or_cublas(x[:1], weight, bias)
+        torch.testing.assert_close(actual.float(), expected[:1], rtol=2e-3, atol=2e-3)
+    assert taken == [1, 4]
+
 
 @pytest.mark.cpu_mode
 @pytest.mark.parametrize(

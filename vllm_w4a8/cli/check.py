@@ -35,7 +35,9 @@ def disagreements(
         layer = verify.formats(shape, backend, weight, inputs)
         suites[f"{weight.name} x {inputs} on {backend}"] = verify.findings(layer, shape.top_k, device, dtype)
     if (backend, inputs) == ("ampere", INT8):
-        suites["INT8 x INT8 on the GEMV"] = verify.gemv_findings(5 * shape.width, shape.hidden, device, dtype)
+        linear = 5 * shape.width, shape.hidden, device, dtype
+        suites["INT8 x INT8 on the GEMV"] = verify.gemv_findings(*linear)
+        suites["16 bits on the GEMV"] = verify.float_gemv_findings(*linear)
     wrong = []
     for name, suite in suites.items():
         found = list(tqdm(suite, name, leave=False, unit=" cases"))

@@ -12,10 +12,14 @@ from ..kernels.ops.library import register
 from ..kernels.runtime.nvrtc import Target
 
 
+def _is_dense(weight: Tensor, bias: Tensor | None) -> bool:
+    return weight.is_contiguous() and weight.data_ptr() % 16 == 0 and (bias is None or bias.is_contiguous())
+
+
 def _gemv_or_cublas(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     n, k = weight.shape
     most = ops.gemv_tokens(x.device, n, k, 16, weight.dtype)
-    if 0 < x.numel() <= most * k and x.dtype == weight.dtype and weight.is_contiguous():
+    if 0 < x.numel() <= most * k and x.dtype == weight.dtype and _is_dense(weight, bias):
         return ops.gemv(x.reshape(-1, k), None, weight, None, bias, x.dtype).view(*x.shape[:-1], n)
     return torch.nn.functional.linear(x, weight, bias)
 
