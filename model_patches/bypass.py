@@ -6,11 +6,12 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 from vllm.model_executor.layers.fused_moe import MoERunner
-from vllm.utils.torch_utils import LayerNameType, direct_register_custom_op
+from vllm.utils.torch_utils import LayerNameType
 
 from ..compat.internals import find_moe_runner, moe_op, replace_moe_op, run_moe
 from ..layers.moe import W4A8MoEMethod
 from ..layers.quant_activation import NormedActivation, attach
+from .moe_ops import register_moe_op
 from .shared_expert import run_summed
 
 
@@ -128,11 +129,4 @@ def _moe_forward_fake(
     return [torch.empty_like(rows) for rows in (None if summed else shared_input, x) if rows is not None]
 
 
-_LIBRARY = torch.library.Library("w4a8", "FRAGMENT")
-direct_register_custom_op(
-    "moe_forward",
-    _moe_forward,
-    fake_impl=_moe_forward_fake,
-    target_lib=_LIBRARY,
-    tags=(torch.Tag.needs_exact_strides,),
-)
+register_moe_op("moe_forward", _moe_forward, _moe_forward_fake)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from vllm.model_executor.layers.fused_moe import MoERunner, RoutedExperts
-from vllm.utils.torch_utils import LayerNameType, direct_register_custom_op
+from vllm.utils.torch_utils import LayerNameType
 
 from ..compat.internals import find_moe_runner
 from ..errors import NAME
@@ -16,6 +16,7 @@ from ..kernels import ops
 from ..layers.moe_norm import NextNorm
 from ..loading.moe_support import moves_tokens
 from .bypass import run_handed_over
+from .moe_ops import register_moe_op
 
 
 def expect_next_norm(runner: Any) -> None:
@@ -78,11 +79,4 @@ def _moe_and_norm_fake(x: Tensor, *rest: Any) -> list[Tensor]:
     return ops.new_norm(x, *rest[-9:])[1]
 
 
-_LIBRARY = torch.library.Library("w4a8", "FRAGMENT")
-direct_register_custom_op(
-    "moe_and_norm",
-    _moe_and_norm,
-    fake_impl=_moe_and_norm_fake,
-    target_lib=_LIBRARY,
-    tags=(torch.Tag.needs_exact_strides,),
-)
+register_moe_op("moe_and_norm", _moe_and_norm, _moe_and_norm_fake)

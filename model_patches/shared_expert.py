@@ -13,7 +13,7 @@ from vllm import envs
 from vllm.config import VllmConfig
 from vllm.model_executor.layers.fused_moe import MoERunner
 from vllm.model_executor.layers.fused_moe.config import RoutedScaleMode
-from vllm.utils.torch_utils import LayerNameType, direct_register_custom_op
+from vllm.utils.torch_utils import LayerNameType
 
 from ..compat.internals import (
     find_moe_runner,
@@ -30,6 +30,7 @@ from ..layers.shared_mlp import SharedMLP
 from ..loading.experts import DOWN, GATE_UP
 from ..loading.moe_support import first_present, moves_tokens
 from ..options import Options
+from .moe_ops import register_moe_op
 
 
 class Apart(Enum):
@@ -139,11 +140,4 @@ def _moe_summed(
     return run_summed(find_moe_runner(layer_name), x, router_logits, shared_input, input_ids)
 
 
-_LIBRARY = torch.library.Library("w4a8", "FRAGMENT")
-direct_register_custom_op(
-    "moe_summed",
-    _moe_summed,
-    fake_impl=lambda x, *rest: torch.empty_like(x),
-    target_lib=_LIBRARY,
-    tags=(torch.Tag.needs_exact_strides,),
-)
+register_moe_op("moe_summed", _moe_summed, lambda x, *rest: torch.empty_like(x))
