@@ -17,11 +17,18 @@ struct Params {
   int* positions;
   int* sources;
   float* row_weights;
+  unsigned short* block_counts;  // null: `count` has not run
   const char *choice_bias, *expert_scales;
   int tokens, top_k, router_experts, logit_stride, renormalize, id_stride, map_size, experts, tile_m;
   int down_scale_stride;
-  int after_top_k;
+  int follows_own;  // the last kernel is one of these
 };
+
+// The first of these kernels waits for all before it, so one that reads only those results may start beside them all.
+INLINE void wait_for_last(const Params& p) {
+  if (p.follows_own) pdl_launch_dependents();
+  pdl_wait_and_launch_dependents();
+}
 
 INLINE void store_choices(const Params& p, int token, int* ids, float* weights) {
   const int lane = threadIdx.x % 32;
@@ -33,6 +40,48 @@ extern "C" __global__ void top_k(const __grid_constant__ Params p) {
   pdl_wait_and_launch_dependents();
   const int token = blockIdx.x * (blockDim.x / 32) + warp_number();
   if (token < p.tokens) store_choices(p, token, p.ids, p.weights);
+}
+
+// For a large batch: how many of each thread block's slots go to each expert. It has the sort's grid.
+extern "C" __global__ __launch_bounds__(1024) void count(const __grid_constant__ Params p) {
+  __shared__ int counts[1024];
+  const int thread = threadIdx.x, slot = blockIdx.x * blockDim.x + thread;
+  counts[thread] = 0;
+  __syncthreads();
+  wait_for_last(p);
+  if (slot < p.tokens * p.top_k)
+    if (const int expert = local_expert(p, __ldcg(p.ids + slot * p.id_stride)); expert >= 0)
+      atomicAdd(&counts[expert], 1);
+  __syncthreads();
+  if (thread < p.experts) p.block_counts[blockIdx.x * p.experts + thread] = counts[thread];
+}
+
+// These two add the other thread blocks' slots to their experts' counts: of earlier blocks, and of later ones.
+INLINE void add_block_counts(const Params& p, int* earlier, int* later) {
+  const u32 expert = threadIdx.x % p.experts, first = threadIdx.x / p.experts, stride = blockDim.x / p.experts;
+  if (first >= stride) return;
+  int before = 0, after = 0;
+#pragma unroll 8
+  for (u32 block = first; block < gridDim.x; block += stride) {
+    const int slots = __ldcg(p.block_counts + block * p.experts + expert);
+    before += block < blockIdx.x ? slots : 0, after += block > blockIdx.x ? slots : 0;
+  }
+  atomicAdd(earlier + expert, before), atomicAdd(later + expert, after);
+}
+
+INLINE void count_other_blocks(const Params& p, int* earlier, int* later) {
+#pragma unroll 1
+  for (int first = 0; first < gridDim.x; first += 8) {
+    int ids[8];
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      const int slot = (first + i) * blockDim.x + threadIdx.x;
+      ids[i] = slot < p.tokens * p.top_k && first + i != blockIdx.x ? __ldcg(p.ids + slot * p.id_stride) : -1;
+    }
+#pragma unroll
+    for (int i = 0; i < 8; ++i)
+      if (const int e = local_expert(p, ids[i]); e >= 0) atomicAdd((first + i < blockIdx.x ? earlier : later) + e, 1);
+  }
 }
 
 // The sum of `value` over the block's earlier threads.
@@ -50,8 +99,8 @@ INLINE u32 sum_before(u32 value) {
   return sum - value + __reduce_add_sync(~0u, lane < warp ? warp_totals[lane] : 0);
 }
 
-// Every thread block counts all the slots and places its own, one a thread, so none waits for another. There is
-// a thread for each expert. Given logits, a single block does the top-k first.
+// Every thread block has the counts of all the slots and places its own, one a thread, so none waits for another.
+// There is a thread for each expert. Given logits, a single block does the top-k first.
 extern "C" __global__ __launch_bounds__(1024) void sort(const __grid_constant__ Params p) {
   __shared__ int counts[3][1024];  // in earlier blocks, this one and later ones
   __shared__ u32 tiles_of_width[32];  // in units of 16 rows; the widest are listed first
@@ -59,9 +108,7 @@ extern "C" __global__ __launch_bounds__(1024) void sort(const __grid_constant__ 
   __shared__ float chosen_weights[FUSED_SLOTS];
   const int thread = threadIdx.x, slots = p.tokens * p.top_k, slot = blockIdx.x * blockDim.x + thread;
   counts[0][thread] = counts[1][thread] = counts[2][thread] = tiles_of_width[thread % 32] = 0;
-  // top_k has waited for all before it, so a kernel that reads only their results may start beside us both.
-  if (p.after_top_k) pdl_launch_dependents();
-  pdl_wait_and_launch_dependents();
+  wait_for_last(p);
   if (p.logits)
     for (int token = warp_number(); token < p.tokens; token += blockDim.x / 32)
       store_choices(p, token, chosen_ids, chosen_weights);
@@ -73,18 +120,8 @@ extern "C" __global__ __launch_bounds__(1024) void sort(const __grid_constant__ 
     weight = p.logits ? chosen_weights[slot] : __ldcg(p.weights + slot);
     expert = local_expert(p, p.logits ? chosen_ids[slot] : __ldcg(p.ids + slot * p.id_stride));
   }
-#pragma unroll 1
-  for (int first = 0; gridDim.x > 1 && first < gridDim.x; first += 8) {
-    int ids[8];
-#pragma unroll
-    for (int i = 0; i < 8; ++i) {
-      const int other = (first + i) * blockDim.x + thread;
-      ids[i] = other < slots && other != slot ? __ldcg(p.ids + other * p.id_stride) : -1;
-    }
-#pragma unroll
-    for (int i = 0; i < 8; ++i)
-      if (const int e = local_expert(p, ids[i]); e >= 0) atomicAdd(&counts[first + i < blockIdx.x ? 0 : 2][e], 1);
-  }
+  if (p.block_counts) add_block_counts(p, counts[0], counts[2]);
+  else if (gridDim.x > 1) count_other_blocks(p, counts[0], counts[2]);
   if (expert >= 0) {
     rank = atomicAdd(&counts[1][expert], 1);
     if (p.down_input_scales) weight *= p.down_input_scales[expert * p.down_scale_stride];

@@ -15,6 +15,7 @@ from .macros import RouterKind
 MAX_EXPERTS = 1024  # a thread each
 MAX_TOP_K = 32  # a lane each
 FUSED_TOKENS = 32  # up to here the sort's one block does the top-k too, with a warp for each token
+RECOUNTED_BLOCKS = 16  # up to here each of the sort's blocks counts all slots, which spares a launch
 
 
 class Params(NamedTuple):
@@ -28,6 +29,7 @@ class Params(NamedTuple):
     positions: Tensor
     sources: Tensor
     row_weights: Tensor
+    block_counts: Tensor | None
     choice_bias: Tensor | None
     expert_scales: Tensor | None
     tokens: int
@@ -40,7 +42,7 @@ class Params(NamedTuple):
     experts: int
     tile_m: int
     down_scale_stride: int
-    after_top_k: bool
+    follows_own: bool
 
 
 def build(target: Target, router: RouterKind) -> Binary:
@@ -50,9 +52,9 @@ def build(target: Target, router: RouterKind) -> Binary:
 
 
 @functools.cache
-def _kernels(device: torch.device, router: RouterKind) -> tuple[Kernel, Kernel]:
+def _kernels(device: torch.device, router: RouterKind) -> tuple[Kernel, Kernel, Kernel]:
     binary = build(Target.of(device), router)
-    return Kernel(binary, "top_k"), Kernel(binary, "sort")
+    return Kernel(binary, "top_k"), Kernel(binary, "count"), Kernel(binary, "sort")
 
 
 def run(
@@ -63,7 +65,7 @@ def run(
 ) -> None:
     """Fill `sorted_tokens`."""
     tokens, top_k = routing.shape
-    top_k_kernel, sort_kernel = _kernels(sorted_tokens.tiles.device, RouterKind.of(routing))
+    top_k_kernel, count_kernel, sort_kernel = _kernels(sorted_tokens.tiles.device, RouterKind.of(routing))
     router, chosen = (routing, sorted_tokens.top_k) if isinstance(routing, RouterLogits) else (None, routing)
     params = Params(
         logits=router.logits if router else None,
@@ -76,6 +78,7 @@ def run(
         positions=sorted_tokens.positions,
         sources=sorted_tokens.sources,
         row_weights=sorted_tokens.row_weights,
+        block_counts=None,
         choice_bias=router.bias if router else None,
         expert_scales=router.expert_scales if router else None,
         tokens=tokens,
@@ -88,11 +91,16 @@ def run(
         experts=sorted_tokens.experts,
         tile_m=sorted_tokens.tile_m,
         down_scale_stride=down_input_scale is not None and down_input_scale.numel() > 1,
-        after_top_k=False,
+        follows_own=False,
     )
     if router and tokens > FUSED_TOKENS:
         top_k_kernel.launch(params, blocks=ceil_div(tokens, 4), threads=128)
-        params = params._replace(logits=None, after_top_k=True)
+        params = params._replace(logits=None, follows_own=True)
     wanted = min(max(tokens * top_k // 8, 128), 1024) if params.logits is None else 32 * tokens
     threads = round_up(max(wanted, sorted_tokens.experts), 32)
-    sort_kernel.launch(params, blocks=ceil_div(tokens * top_k, threads), threads=threads)
+    blocks = ceil_div(tokens * top_k, threads)
+    if blocks > RECOUNTED_BLOCKS:
+        params = params._replace(block_counts=sorted_tokens.block_counts)
+        count_kernel.launch(params, blocks=blocks, threads=threads)
+        params = params._replace(follows_own=True)
+    sort_kernel.launch(params, blocks=blocks, threads=threads)

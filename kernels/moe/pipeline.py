@@ -160,6 +160,7 @@ def _run_tiled(call: MoECall, memory: Tensor, plan: Plan | None) -> None:
         sources=buffers.sources,
         row_weights=buffers.row_weights,
         top_k=TopK(buffers.ids, buffers.weights),
+        block_counts=buffers.block_counts,
     )
     out_scales = call.down_input_scale if call.epilogue is None else None  # an epilogue's kernel applies them
     backends.on_gpu(gate_up).sort(call.routing, sorted_tokens, call.expert_map, out_scales)

@@ -113,6 +113,7 @@ class SortedTokens:
     sources: Tensor  # int32, for each row: its token
     row_weights: Tensor  # float32: its router weight, times the down projection's static input scale
     top_k: TopK  # room for the choices made from `RouterLogits`
+    block_counts: Tensor  # int16 [slots + experts]: room for each expert's count in each of the sort's blocks
 
 
 def max_tiles(slots: int, experts: int, tile_m: int) -> int:

@@ -25,6 +25,7 @@ class Buffers(NamedTuple, Generic[T]):
     sources: T
     ids: T  # the top-k's
     weights: T
+    block_counts: T
     row_scales: T  # of `gathered`, and then of `hidden_q`
     row_weights: T
     hidden_q: T  # the quantized intermediate
@@ -41,6 +42,7 @@ def layout(slots: int, tile_m: int, layer: LayerFormats, dtype: torch.dtype, gat
         sources=integers,
         ids=integers,
         weights=floats,
+        block_counts=((slots + down.experts,), torch.int16),
         row_scales=floats,
         row_weights=floats,
         hidden_q=((slots, down.k), down.activation.element.dtype),

@@ -168,5 +168,5 @@ def test_a_launcher_whose_params_differ_from_the_kernels_does_not_compile():
     fields = list(cuda_routing.Params.__annotations__.items())
     swapped = NamedTuple("Params", [*fields[:-2], fields[-1], fields[-2]])
     macros = RouterKind(torch.float32, 1).macros() | {"FUSED_SLOTS": 32}
-    with pytest.raises(RuntimeError, match='failed with "Params::after_top_k differs'):
+    with pytest.raises(RuntimeError, match='failed with "Params::follows_own differs'):
         compile_source("routing.cu", HOPPER, swapped, macros)

@@ -291,6 +291,7 @@ def _cuda_cases(dtypes: list[torch.dtype]) -> Cases:
         for tokens in 1, 32, 33, 200:
             case = partial(thin, tokens=tokens, route=dtype, mapped=tokens % 2 == 0)
             yield f"top-k of {tokens} {dtype} rows", case
+    yield "counted sort", partial(thin, tokens=2900, route=k.MODEL, mapped=True)
     yield "top-k of 32", partial(thin, tokens=9, top_k=32, route=torch.float32)
     for name, (experts, dtype, scoring, bias) in _ROUTERS.items():
         scored = partial(thin, shape=(experts, 48, 16), route=dtype, scoring=scoring, choice_bias=bias)

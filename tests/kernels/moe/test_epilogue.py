@@ -91,6 +91,7 @@ def test_activations_to_the_precision_of_float32(name):
         sources=rows,
         row_weights=ones,
         top_k=TopK(rows, ones),
+        block_counts=rows.short(),
     )
     q, scales = x.new_empty((4, 16), dtype=k.INT8), torch.empty_like(gates)
     call = k.moe_call(

@@ -3,6 +3,7 @@ import torch
 
 from tests.support import kernels as k
 from vllm_w4a8.kernels import backends, reference
+from vllm_w4a8.kernels.cuda import routing as cuda_routing
 from vllm_w4a8.kernels.moe import RouterLogits, Scoring, TopK
 from vllm_w4a8.kernels.moe.routing import SortedTokens, max_tiles
 
@@ -19,6 +20,7 @@ def unsorted(slots, experts, tile_m):
         sources=sources,
         row_weights=row_weights,
         top_k=TopK(ids, weights),
+        block_counts=torch.full((slots + experts,), -7, dtype=torch.int16, device=k.DEVICE),
     )
 
 
@@ -57,6 +59,20 @@ def test_sort(backend, tokens, top_k, experts, tile_m):
     sorted_tokens = unsorted(ids.numel(), experts, tile_m)
     backends.ON_GPU[backend].sort(chosen, sorted_tokens, None, None)
     assert_sorted(sorted_tokens, chosen)
+
+
+@pytest.mark.parametrize(("tokens", "top_k", "experts"), [(150, 2, 3), (60, 6, 160), (41, 8, 50)])
+def test_a_large_batch_is_counted_before_it_is_sorted(monkeypatch, tokens, top_k, experts):
+    monkeypatch.setattr(cuda_routing, "RECOUNTED_BLOCKS", 1)
+    routing = RouterLogits(
+        torch.randn(tokens, experts, device=k.DEVICE), top_k, True, padding_of(tokens, True)
+    )
+    chosen = reference.top_k(routing)
+    for given in routing, chosen:
+        sorted_tokens = unsorted(tokens * top_k, experts, 48)
+        backends.AMPERE.sort(given, sorted_tokens, None, None)
+        assert_sorted(sorted_tokens, chosen)
+        assert sorted_tokens.block_counts.clamp(min=0).sum() == (chosen.ids >= 0).sum()
 
 
 def check_top_k(routing):
