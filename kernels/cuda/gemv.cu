@@ -18,7 +18,8 @@ struct Params {
   const float* channel_scales;  // if BITS is 8
   const unsigned short* bias;   // may be null
   unsigned short* out;
-  int tokens, frags, scale_stride;
+  int tokens, n, scale_stride;
+  u32 frags, longer_blocks;  // a thread block's fragments, and the first blocks that have one more
 };
 
 constexpr u32 ROW_BYTES = K * BITS / 8, STEPS = (ROW_BYTES + 127) / 128;
@@ -41,25 +42,27 @@ extern __shared__ Shared shared[];
 // One warp's run of tiles.
 struct Gemv {
   const u32 warp = warp_number(), lane = threadIdx.x % 32;
+  const u32 to = in_register(address(shared->stages[warp]) + lane / 8 * PITCH + lane % 8 * 16);
   const char* values;
   u32 quota, begin, end;  // a warp's most tiles, and this one's
 
   INLINE Gemv(const char* block_values, u32 frags)
-      : values(block_values + lane / 8 * ROW_BYTES), quota((frags * STEPS + WARPS - 1) / WARPS), begin(warp * quota),
-        end(min(begin + quota, frags * STEPS)) {}
+      : values(opaque(block_values + lane / 8 * ROW_BYTES)), quota((frags * STEPS + WARPS - 1) / WARPS),
+        begin(warp * quota), end(min(begin + quota, frags * STEPS)) {}
 
-  INLINE u32 stage(u32 tile) const { return address(shared->stages[warp][tile % STAGES]); }
-
-  // Past the row's end its last weights come again, and meet zeros.
-  INLINE void fetch(u32 tile) const {
-    const u32 to = in_register(stage(tile) + lane / 8 * PITCH + lane % 8 * 16);  // see `cp_async_16_once`
+  // Past the row's end its last weights come again, and meet zeros. See `cp_async_16_once` for `to`.
+  INLINE void fetch(u32 tile, u32 to) const {
     const u32 column = tile % STEPS * 128 + lane % 8 * 16;
     const char* const from =
-        values + tile / STEPS * (16 * ROW_BYTES) + (ROW_BYTES % 128 ? min(column, ROW_BYTES - 16) : column);
-    if (tile < end)
+        opaque(values + (tile / STEPS * (16 * ROW_BYTES) + (ROW_BYTES % 128 ? min(column, ROW_BYTES - 16) : column)));
 #pragma unroll
-      for (int row = 0; row < 16; row += 4) cp_async_16_streaming(to + row * PITCH, from + row * ROW_BYTES);
+    for (int row = 0; row < 16; row += 4) cp_async_16_streaming_if(tile < end, to + row * PITCH, from + row * ROW_BYTES);
     cp_async_commit();
+  }
+
+  INLINE void start() const {
+#pragma unroll
+    for (int i = 0; i < STAGES; ++i) fetch(begin + i, to + i * 16 * PITCH);
   }
 
   INLINE void multiply() const {
@@ -69,7 +72,8 @@ struct Gemv {
     for (u32 tile = begin; tile < end; ++tile) {
       cp_async_wait<STAGES - 1>();
       __syncwarp();
-      const u32 rows = stage(tile) + lane % 16 * PITCH + lane / 16 * 16;
+      const u32 stage = (tile - begin) % STAGES * 16 * PITCH;
+      const u32 rows = address(shared->stages[warp]) + stage + lane % 16 * PITCH + lane / 16 * 16;
 #pragma unroll
       for (int byte = 0; byte < 128; byte += 64) {
         u32 w[2][4], x[4];
@@ -77,7 +81,7 @@ struct Gemv {
         Product<BITS>::add(sums[0], w[0], x), Product<BITS>::add(sums[1], w[1], x + 2);
       }
       __syncwarp();
-      fetch(tile + STAGES);
+      fetch(tile + STAGES, in_register(to + stage));
       if (tile % STEPS == STEPS - 1 || tile + 1 == end)
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
@@ -92,9 +96,11 @@ struct Gemv {
   INLINE Sum sum(u32 token, u32 channel) const {
     const u32 frag = channel / 16;
     Sum total = 0;
-#pragma unroll 4
-    for (u32 of_warp = frag * STEPS / quota; of_warp <= (frag * STEPS + STEPS - 1) / quota; ++of_warp)
-      total += shared->sums[of_warp + frag][token][channel % 16];
+#pragma unroll
+    for (u32 of_warp = 0; of_warp < WARPS; ++of_warp) {
+      const bool has_part = of_warp * quota < (frag + 1) * STEPS && (of_warp + 1) * quota > frag * STEPS;
+      total += has_part ? shared->sums[of_warp + frag][token][channel % 16] : 0;
+    }
     return total;
   }
 };
@@ -122,9 +128,10 @@ INLINE void copy_inputs(const Params& p) {
 #if BITS == 8
 INLINE void load_inputs(const Params& p) {
   if (p.row_scales) return copy_inputs(p);
-  InputRows<TOKENS> rows(p.x, 32 * WARPS);
+  InputRows<TOKENS, 32 * WARPS> rows(p.x);
   if (rows.row >= p.tokens) rows.skip();
-  rows.measure();
+  rows.request(), rows.measure();
+  __syncthreads();
   const float scale = rows.dynamic_scale();
   rows.quantize(shared->inputs, scale, INPUT_PITCH);
   if (rows.first == 0) shared->row_scales[rows.row] = scale;
@@ -134,12 +141,12 @@ INLINE void load_inputs(const Params& p) { copy_inputs(p); }
 #endif
 
 extern "C" __global__ __launch_bounds__(32 * WARPS, 4) void gemv(const __grid_constant__ Params p) {
-  const u32 first = blockIdx.x * p.frags / gridDim.x, frags = (blockIdx.x + 1) * p.frags / gridDim.x - first;
+  const u32 first = blockIdx.x * p.frags + min(blockIdx.x, p.longer_blocks);
+  const u32 frags = p.frags + (blockIdx.x < p.longer_blocks);
   const Gemv gemv(p.values + u64(first) * (16 * ROW_BYTES), frags);
   if (BITS == 8 && threadIdx.x < 4 * frags)
     cp_async_16(address(shared->channel_scales + 4 * threadIdx.x), p.channel_scales + 16 * first + 4 * threadIdx.x);
-#pragma unroll
-  for (int i = 0; i < STAGES; ++i) gemv.fetch(gemv.begin + i);
+  gemv.start();
   if (p.bias && threadIdx.x < frags) prefetch(p.bias + 16 * (first + threadIdx.x));
   if (threadIdx.x < TOKENS) shared->largest[threadIdx.x] = 0;
   __syncthreads();
@@ -150,10 +157,11 @@ extern "C" __global__ __launch_bounds__(32 * WARPS, 4) void gemv(const __grid_co
   cp_async_wait_all();
   __syncthreads();
 #pragma unroll 1
-  for (u32 i = threadIdx.x; i < p.tokens * 16 * frags; i += 32 * WARPS) {
-    const u32 token = i / (16 * frags), channel = i % (16 * frags), column = 16 * first + channel;
+  for (u32 i = threadIdx.x; i < TOKENS * 16 * frags; i += 32 * WARPS) {
+    const u32 token = i / 16 % TOKENS, channel = i / (16 * TOKENS) * 16 + i % 16, column = 16 * first + channel;
+    if (token >= p.tokens) continue;
     const float sum = gemv.sum(token, channel), bias = p.bias ? widen<BF16>(p.bias[column]) : 0.0f;
     const float y = BITS == 8 ? fmaf(sum * shared->channel_scales[channel], shared->row_scales[token], bias) : sum + bias;
-    p.out[token * 16 * p.frags + column] = narrow_pair<BF16>(y, 0);
+    p.out[token * p.n + column] = narrow_pair<BF16>(y, 0);
   }
 }

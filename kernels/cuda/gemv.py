@@ -26,8 +26,10 @@ class Params(NamedTuple):
     bias: Tensor | None
     out: Tensor
     tokens: int
-    frags: int
+    n: int
     scale_stride: bool
+    frags: int
+    longer_blocks: int
 
 
 class Variant(NamedTuple):
@@ -79,6 +81,7 @@ def run(
     (tokens, k), frags, processors = x.shape, len(values) // 16, multiprocessors(x.device)
     variant = Variant(k, 8 * values.itemsize, out.dtype)
     height = next(height for height in heights(Target.of(x.device), variant) if height >= tokens)
+    blocks = min(round_up(ceil_div(frags, _MAX_FRAGS), processors), frags)
     params = Params(
         x=x,
         row_scales=scale,
@@ -87,8 +90,9 @@ def run(
         bias=bias,
         out=out,
         tokens=tokens,
-        frags=frags,
+        n=len(values),
         scale_stride=scale is not None and scale.numel() > 1,
+        frags=frags // blocks,
+        longer_blocks=frags % blocks,
     )
-    blocks = min(round_up(ceil_div(frags, _MAX_FRAGS), processors), frags)
     kernel(x.device, height, variant).launch(params, blocks=blocks, threads=32 * _WARPS)

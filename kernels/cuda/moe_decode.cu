@@ -14,6 +14,7 @@
 #include "common/rounding.cuh"
 #include "common/mma.cuh"
 #include "common/top_k.cuh"
+#include "moe_decode_tile.cuh"
 #include "moe_decode_gemv.cuh"
 #include "common/input_rows.cuh"
 
@@ -34,40 +35,51 @@ INLINE Choice local_choice(const Params& p, int token) {
 
 #if ACTIVATES
 
-extern "C" __global__ __launch_bounds__(512, 2) void moe_decode(const __grid_constant__ Params p) {
+constexpr u32 READERS = THREADS - 32;  // the last warp chooses meanwhile
+
+// For a token that has 8 bits already.
+INLINE void copy_input(const char* x) {
+#pragma unroll 1
+  for (u32 i = threadIdx.x; i < 8 * STEPS; i += READERS)
+    cp_async_16_if(true, address(shared->inputs) + 16 * i, x, i < K / 16 ? i : 0, i < K / 16 ? 16 : 0);
+}
+
+extern "C" __global__ __launch_bounds__(THREADS, 2) void moe_decode(const __grid_constant__ Params p) {
   const Partition part(p);
-  // The last warp chooses while the others read. With a shared expert it later reads their sums, and racecheck orders
-  // that only if it has met every barrier, `measure`'s too.
-  const u32 readers = SHARED_BITS && !p.row_scales ? blockDim.x : max(blockDim.x - 32, 32u);
   const u32 token = part.out_row / TOP_K;
-  const InputRows<CHOICES> rows(p.x + i64(token) * p.x_stride, readers);
+  const char* const x = p.x + i64(token) * p.x_stride;
+  InputRows<1, READERS> rows(x);
   Gemv gemv(p, part);
   IF_SHARED(SharedExpert shared_expert(p, part));
   IF_SHARED(shared_expert.start());
   if (threadIdx.x == 0) shared->largest[0] = 0;
+  part.clear_sums();
   __syncthreads();
   pdl_wait();
-  if (warp_number() == blockDim.x / 32 - 1) shared->experts[threadIdx.x % 32] = local_choice(p, token).id;
-  if (threadIdx.x < readers) {
-    IF_SHARED(shared_expert.request_inputs(readers));
+  float scale = p.row_scales ? __ldcg(p.row_scales + token * p.scale_stride) : 0;
+  if (warp_number() == READERS / 32) {
+    shared->experts[threadIdx.x % 32] = local_choice(p, token).id;
+  } else {
+    IF_SHARED(shared_expert.request_inputs(READERS));
+    if (p.is_quantized) copy_input(x), cp_async_wait_all();
+    else rows.request();
     if (!p.row_scales) rows.measure();
-    const float scale = p.row_scales ? __ldcg(p.row_scales + token * p.scale_stride) : rows.dynamic_scale();
-    if (p.is_quantized) rows.copy(part.inputs());
-    else rows.quantize(part.inputs(), scale);
-    if (threadIdx.x == 0) shared->factors[0] = scale;
   }
   IF_SHARED(shared_expert.await_inputs());
   __syncthreads();
   const int expert = shared->experts[part.out_row % TOP_K];
   if (!SHARED_BITS && expert < 0) return;
   gemv.start(expert);
+  if (!p.row_scales) scale = rows.dynamic_scale();
+  if (!p.is_quantized) rows.quantize(shared->inputs, scale);
+  share_inputs();
   IF_SHARED(shared_expert.multiply());
   gemv.multiply();
   __syncthreads();
   IF_SHARED(shared_expert.activate());
   IF_SHARED(if (expert < 0) return);
-  for (u32 i = threadIdx.x; i < OUTPUTS * part.frags; i += blockDim.x) {
-    const float scale = shared->factors[0];
+#pragma unroll 1
+  for (u32 i = threadIdx.x; i < OUTPUTS * part.frags; i += THREADS) {
     const unsigned short* const bias = part.biases(expert) + i;
     const float x = part.scaled_sum(i / OUTPUTS, i % OUTPUTS, scale, bias);
     const float y = GATED ? activate(x, part.scaled_sum(i / 8, 8 + i % 8, scale, bias + 8 * FRAGS_N)) : activate(x);
@@ -77,9 +89,9 @@ extern "C" __global__ __launch_bounds__(512, 2) void moe_decode(const __grid_con
 
 #else
 
-extern "C" __global__ __launch_bounds__(512, 2) void moe_decode(const __grid_constant__ Params p) {
+extern "C" __global__ __launch_bounds__(THREADS, 2) void moe_decode(const __grid_constant__ Params p) {
   const Partition part(p);
-  InputRows<CHOICES> rows(p.x + i64(part.out_row) * p.x_stride, blockDim.x);
+  InputRows<CHOICES, THREADS> rows(p.x + i64(part.out_row) * p.x_stride);
   Gemv gemv(p, part);
   IF_SHARED(SharedExpert shared_expert(p, part));
   if (warp_number() == 0) {
@@ -88,6 +100,7 @@ extern "C" __global__ __launch_bounds__(512, 2) void moe_decode(const __grid_con
     shared->factors[threadIdx.x] = BIASED && choice.id < 0 ? 0 : choice.weight;
     shared->largest[threadIdx.x] = 0;
   }
+  part.clear_sums();
   IF_SHARED(shared_expert.multiply_gate());
   __syncthreads();
   const int expert = shared->experts[part.choice];
@@ -97,24 +110,31 @@ extern "C" __global__ __launch_bounds__(512, 2) void moe_decode(const __grid_con
   if (expert < 0) rows.skip();
   float scale = p.row_scales ? p.row_scales[max(expert, 0) * p.scale_stride] : 0;
   pdl_wait_and_launch_dependents();
-  IF_SHARED(shared_expert.request_inputs(blockDim.x));
-  if (!p.row_scales) rows.measure(), scale = rows.dynamic_scale();
-  rows.quantize(part.inputs(), scale);
+  rows.request();
+  IF_SHARED(shared_expert.request_inputs(THREADS));
+  if (!p.row_scales) {
+    rows.measure();
+    __syncthreads();
+    scale = rows.dynamic_scale();
+  }
+  rows.quantize(shared->inputs, scale);
   IF_SHARED(shared_expert.await_inputs());
-  __syncthreads();
+  share_inputs();
   IF_SHARED(shared_expert.multiply());
   gemv.multiply();
   __syncthreads();
   // Each sum becomes its rounded term, in the place of its channel's scale. A biased one is weighted afterwards.
   float* const terms = part.channel_scales();
-  for (u32 i = part.thread; i < 16 * part.frags; i += blockDim.x / CHOICES) {
+#pragma unroll 1
+  for (u32 i = part.thread; i < 16 * part.frags; i += THREADS / CHOICES) {
     const u32 unit = i / 16 * CHOICES + part.choice;
     const float factor = BIASED ? scale : scale * shared->factors[part.choice];
     const float term = part.scaled_sum(unit, i % 16, factor, part.biases(max(expert, 0)) + i);
     terms[16 * unit + i % 16] = expert < 0 ? 0 : widen<BF16>(narrow_pair<BF16>(term, 0));
   }
   __syncthreads();
-  for (u32 i = threadIdx.x; i < 16 * part.frags; i += blockDim.x) {
+#pragma unroll 1
+  for (u32 i = threadIdx.x; i < 16 * part.frags; i += THREADS) {
     float total = 0;
 #pragma unroll
     for (int j = 0; j < CHOICES; ++j) {

@@ -17,9 +17,8 @@ from ..utils import ceil_div, round_up
 from ..weights import BLOCK_K, KernelWeight, LayerFormats, WeightFormat
 from .macros import Numerics, RouterKind
 
-_MAX_WARPS = 16  # in a thread block
-_STAGES = 3
-_SHARED_STAGES = 2
+_MAX_TOP_K = 16  # a warp each
+_MAX_DIVIDEND = 2**21  # of `small_quotient`
 
 
 class Params(NamedTuple):
@@ -54,8 +53,6 @@ class Params(NamedTuple):
     is_quantized: bool
     out_stride: int
     m: int
-    warps_n: int
-    warps_k: int
     max_frags: int
     shared_offset: int
 
@@ -78,8 +75,6 @@ class Grid(NamedTuple):
     threads: int
     shared_bytes: int
     m: int
-    warps_n: int
-    warps_k: int
     max_frags: int
     shared_offset: int
 
@@ -94,15 +89,33 @@ class Variant(NamedTuple):
     sum_scale: float = 1.0  # of the routed experts' sum, as the shared one is added
 
 
+class _Block(NamedTuple):
+    """A thread block's warps for each choice and in all, and the tiles that each fetches ahead."""
+
+    choice_warps: int
+    warps: int
+    stages: int
+    shared_stages: int
+
+    @classmethod
+    def of(cls, form: WeightFormat, choices: int, shared: SharedFormat | None) -> "_Block":
+        """Both kernels' blocks must fit on one multiprocessor. More warps would spill registers."""
+        wanted = 8 if shared else 12
+        warps, steps = max(wanted // choices, 1) * choices, form.padded_k // BLOCK_K
+        most = min(4 * wanted // warps, 4)
+        return cls(warps // choices, warps, ceil_div(steps, ceil_div(steps, most)), most)
+
+
 def _shared_expert_bytes(
-    shared: SharedFormat, hidden: int, tokens: int, channels: int, warps: int, down: bool
+    shared: SharedFormat, hidden: int, tokens: int, channels: int, block: _Block, down: bool
 ) -> int:
     """Of shared memory, for a block that has this many tokens and channels; see moe_decode_shared.cuh."""
     columns, octets = (shared.width, channels // 8) if down else (hidden, ceil_div(channels, 4))
     unquantized = 2 * shared.width if down and shared.bits == 8 else 16
     state = 48 + round_up(4 * ceil_div(hidden, 256), 16) + unquantized
     inputs = tokens * (round_up(columns * shared.bits // 8, 128) + 16)
-    return warps * _SHARED_STAGES * 1024 + state + inputs + 32 * (octets + (warps + octets) * tokens)
+    sums = 32 * (octets + (block.warps + octets) * tokens)
+    return block.warps * block.shared_stages * 1024 + state + inputs + sums
 
 
 def _grid(
@@ -114,31 +127,27 @@ def _grid(
     shared: SharedFormat | None,
     down: bool,
 ) -> Grid:
-    """Each multiprocessor gets as many blocks, whose warps share the work as evenly as they can."""
+    """Each multiprocessor gets as many blocks."""
     m, choices = (tokens, top_k) if down else (tokens * top_k, 1)  # rows of output, and the experts in each
     frags, steps = form.n // 16, form.padded_k // BLOCK_K
     long_down = down and m * choices * frags * steps > 200 * processors
     blocks = min(max(ceil_div(m, processors), 1 + long_down) * processors, m * frags)
-    max_frags, warps = ceil_div(frags, blocks // m), _MAX_WARPS // choices
-    warps_n, warps_k = min(
-        ((n, min(warps // n, steps)) for n in range(min(max_frags, warps), 0, -1)),
-        key=lambda pair: ceil_div(max_frags, pair[0]) * (ceil_div(steps, pair[1]) + 0.2) + 0.15 * pair[1],
-    )
-    warps, tile_bytes = choices * warps_n * warps_k, 1024 + 32 * form.scale_words
-    size = 384 + warps * _STAGES * tile_bytes + choices * (form.padded_k + 64 * max_frags * (1 + warps_k))
+    max_frags, block = ceil_div(frags, blocks // m), _Block.of(form, choices, shared)
+    parts = ceil_div(steps, block.stages) if form.activation.element.floating else 1
+    tiles = block.warps * block.stages * (1024 + 32 * form.scale_words)
+    fixed = 384 + tiles + choices * steps * (BLOCK_K + 32)
+    size = round_up(fixed, 128) + choices * 64 * max_frags * (1 + parts)
     offset = round_up(size, 128)
     if shared is not None:
         part = (form.n, 1, 16 * max_frags) if down else (form.k, tokens, ceil_div(shared.width, blocks))
-        size = offset + _shared_expert_bytes(shared, *part, warps, down)
+        size = offset + _shared_expert_bytes(shared, *part, block, down)
     if down or blocks <= processors:  # so that no third block, or no second, lands on an idle multiprocessor
         size = max(size, target.shared_bytes // (3 if down else 2))
     return Grid(
         blocks=blocks,
-        threads=32 * warps,
+        threads=32 * block.warps,
         shared_bytes=size,
         m=m,
-        warps_n=warps_n,
-        warps_k=warps_k,
         max_frags=max_frags,
         shared_offset=offset,
     )
@@ -150,23 +159,32 @@ def _grids(
 ) -> tuple[Grid, Grid] | None:
     """None if these kernels cannot take the layer."""
     (gate_up, down), processors, target = layer, multiprocessors(device), Target.of(device)
-    if top_k > _MAX_WARPS or (shared is not None and (tokens > MAX_TOKENS or shared.width % 16)):
+    if top_k > _MAX_TOP_K or (shared is not None and (tokens > MAX_TOKENS or shared.width % 16)):
         return None
     both = (
         _grid(target, gate_up, tokens, top_k, processors, shared, down=False),
         _grid(target, down, tokens, top_k, processors, shared, down=True),
     )
-    return both if all(grid.shared_bytes <= target.shared_bytes for grid in both) else None
+    fits = all(
+        grid.shared_bytes <= target.shared_bytes
+        and ceil_div(grid.blocks, grid.m) * form.n // 16 < _MAX_DIVIDEND
+        and form.packed_bytes < 2**31 * form.experts  # offsets within an expert have 32 bits
+        for grid, form in zip(both, layer, strict=True)
+    )
+    return both if fits else None
 
 
 def build(target: Target, form: WeightFormat, variant: Variant) -> Binary:
     """This needs no GPU."""
-    sizes = {"K": form.k, "FRAGS_N": form.n // 16, "TOP_K": variant.top_k, "STAGES": _STAGES}
+    choices = 1 if variant.numerics.activation else variant.top_k
+    block = _Block.of(form, choices, variant.shared)
+    sizes = {"K": form.k, "FRAGS_N": form.n // 16, "TOP_K": variant.top_k}
+    sizes |= {"STAGES": block.stages, "CHOICE_WARPS": block.choice_warps}
     width, bits = variant.shared or (0, 0)
     shared = {
         "SHARED_WIDTH": width,
         "SHARED_BITS": bits,
-        "SHARED_STAGES": _SHARED_STAGES,
+        "SHARED_STAGES": block.shared_stages,
         "SUM_SCALE": float(variant.sum_scale),
     }
     macros = {**variant.numerics.macros(), **variant.router.macros(), **sizes, **shared}
@@ -310,8 +328,6 @@ class MoEDecode:
             is_quantized=x.itemsize == 1,
             out_stride=out.stride(0),
             m=grid.m,
-            warps_n=grid.warps_n,
-            warps_k=grid.warps_k,
             max_frags=grid.max_frags,
             shared_offset=grid.shared_offset,
         )

@@ -50,17 +50,26 @@ def visited_experts(tokens: int, top_k: int, experts: int) -> float:
 
 
 def warp_tile_instructions(form: WeightFormat) -> int:
-    """For 16 weight rows by a step, as counted in the decode kernels' machine code."""
+    """For 16 weight rows by a step, in a GEMM that makes 8-bit weights."""
     fp4, fp8 = form.weight.element.floating, form.activation.element.floating
     if fp4:
         return (68 if fp8 else 82) + (68 if fp8 else 46) * form.scale_words
     return (213 if fp8 else 150) + (41 if fp8 else 12) * form.scale_words
 
 
-def _issuing_microseconds(form: WeightFormat, card: Card) -> float:
+def _decode_instructions(form: WeightFormat) -> int:
+    """The same in the decode kernels, as counted in their machine code."""
+    fp4, fp8 = form.weight.element.floating, form.activation.element.floating
+    if fp4:
+        return 160 + 13 * form.scale_words if fp8 else 118 + 8 * form.scale_words
+    small_groups = form.scale_words > 1
+    return 247 + 33 * small_groups if fp8 else 112 + 16 * small_groups
+
+
+def _issuing_microseconds(form: WeightFormat, instructions: int, card: Card) -> float:
     """For one expert on the whole card, whose multiprocessors each issue four instructions a clock."""
     warp_tiles = form.n / 16 * (form.padded_k / BLOCK_K + 0.6)
-    return warp_tiles * warp_tile_instructions(form) / (4 * card.multiprocessors * card.megahertz)
+    return warp_tiles * instructions / (4 * card.multiprocessors * card.megahertz)
 
 
 class DecodeCosts(NamedTuple):
@@ -81,9 +90,10 @@ def decode_is_faster(
     slots, local = tokens * top_k, layer[0].experts / routed
     visited, processors = visited_experts(tokens, top_k, routed), card.multiprocessors
     fetching = local * sum(f.packed_bytes / f.experts for f in layer) / card.bytes_per_microsecond / 0.875
-    first, second = (_issuing_microseconds(form, card) for form in layer)
+    first, second = (_issuing_microseconds(form, _decode_instructions(form), card) for form in layer)
+    in_tiles = sum(_issuing_microseconds(form, warp_tile_instructions(form), card) for form in layer)
     shares = processors / max(processors // slots, 1) * ceil_div(slots, processors)  # a slot has whole blocks
     issuing = (shares * first + slots * second) / costs.decode_issue
     decode = max(issuing, (visited + _REPEATS * (slots - visited)) * fetching)
-    tiled = visited * max(fetching, local * (first + second) / costs.tiled_issue) + costs.spared
+    tiled = visited * max(fetching, local * in_tiles / costs.tiled_issue) + costs.spared
     return tokens <= 16 and decode < tiled

@@ -64,5 +64,5 @@ def wanted_tile_m(mean_rows: float) -> float:
 
 @functools.lru_cache(maxsize=2**14)
 def decode_is_faster(tokens: int, top_k: int, routed: int, layer: LayerFormats, card: Card) -> bool:
-    ours = costs.DecodeCosts(decode_issue=0.57, tiled_issue=0.8, spared=4 * _LAUNCH_MICROSECONDS)
+    ours = costs.DecodeCosts(decode_issue=0.5, tiled_issue=0.8, spared=4 * _LAUNCH_MICROSECONDS)
     return costs.decode_is_faster(tokens, top_k, routed, layer, card, ours)

@@ -4,7 +4,6 @@ import functools
 import math
 
 from ..gemm.problem import Gemm
-from ..quant_types import FP8, INT8
 from ..runtime.device import Card
 from ..weights import LayerFormats, WeightFormat
 from . import costs
@@ -21,6 +20,8 @@ TILES = (
     HopperTile(m=16, warp_groups=1, frags_n=2, gather_warps=1, ctas_per_sm=2, split_k=4),
     HopperTile(m=16, warp_groups=2, frags_n=2, gather_warps=3, ctas_per_sm=1),
     HopperTile(m=32, warp_groups=1, frags_n=2, gather_warps=1, ctas_per_sm=2),
+    HopperTile(m=32, warp_groups=2, frags_n=2, gather_warps=3, ctas_per_sm=2),
+    HopperTile(m=48, warp_groups=2, frags_n=2, gather_warps=3, ctas_per_sm=2),
     HopperTile(m=64, warp_groups=1, frags_n=1, gather_warps=3, ctas_per_sm=2),
     HopperTile(m=64, warp_groups=1, frags_n=1, gather_warps=3, ctas_per_sm=2, split_k=2),
     HopperTile(m=64, warp_groups=1, frags_n=1, gather_warps=3, ctas_per_sm=1),
@@ -45,10 +46,7 @@ COSTS = GemmCosts(
     crowding=1.3,
 )
 
-_DECODE_COSTS = {
-    INT8: DecodeCosts(decode_issue=0.7, tiled_issue=0.6, spared=4),  # fitted to an H200 too
-    FP8: DecodeCosts(decode_issue=0.57, tiled_issue=0.8, spared=8),
-}
+_DECODE_COSTS = DecodeCosts(decode_issue=0.55, tiled_issue=0.7, spared=10)  # fitted to an H200 too
 
 
 def wanted_tile_m(mean_rows: float) -> float:
@@ -61,8 +59,7 @@ def wanted_tile_m(mean_rows: float) -> float:
 
 @functools.lru_cache(maxsize=2**14)
 def decode_is_faster(tokens: int, top_k: int, routed: int, layer: LayerFormats, card: Card) -> bool:
-    ours = _DECODE_COSTS[layer[0].activation.element]
-    return costs.decode_is_faster(tokens, top_k, routed, layer, card, ours)
+    return costs.decode_is_faster(tokens, top_k, routed, layer, card, _DECODE_COSTS)
 
 
 def down_pass_n(slots: int, down: WeightFormat) -> int:

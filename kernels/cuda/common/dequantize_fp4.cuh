@@ -24,7 +24,7 @@ struct Dequantizer {
   Magnitudes tables[2];
 
   Dequantizer() = default;
-  INLINE Dequantizer(u32 words, bool second)
+  INLINE Dequantizer(int words, bool second)
       : tables{prmt(words, 0, second ? 0x4442 : 0x4440), prmt(words, 0, second ? 0x4443 : 0x4441)} {}
 
   template <int HIGH>

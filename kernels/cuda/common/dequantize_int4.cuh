@@ -7,7 +7,7 @@ struct Dequantizer {
   u32 table[4];
 
   Dequantizer() = default;
-  INLINE Dequantizer(u32 words, bool second) {
+  INLINE Dequantizer(int words, bool second) {
     // In float16, (code - zero) * multiplier / 16 is exact, so each entry is rounded once. The bits 0x6400 + n
     // are 1024 + n, and with its sign bit flipped the multiplier is 512 more.
     const u32 step = half_fma((words >> 4 & 0x03ff03ff) ^ 0x66006600, 0x2c002c00, 0xd600d600);  // x / 16 - 96

@@ -22,57 +22,63 @@ INLINE float scale_for(u32 largest) {
   return scale < 1e-30f ? 1e-30f : scale;
 }
 
-// The rows follow each other. The block's first `threads` threads share them out, warp by warp.
-template <u32 ROWS>
+// The rows follow each other. The block's first READERS threads share them out, warp by warp.
+template <u32 ROWS, u32 READERS>
 struct InputRows {
+  static constexpr u32 PIECES = K / 8, PADDED = 16 * STEPS, STRIDE = READERS / ROWS;
+  static constexpr u32 PASSES = (PADDED + STRIDE - 1) / STRIDE, AT_ONCE = PASSES < 4 ? PASSES : 4;
+  const u32 row = threadIdx.x / 32 % ROWS;
+  u32 first = threadIdx.x < READERS ? threadIdx.x / 32 / ROWS * 32 + threadIdx.x % 32 : PADDED;
   const uint4* from;
-  u32 threads, row, first;
+  uint4 held[AT_ONCE];  // this thread's first pieces of 16 bytes
 
-  INLINE InputRows(const char* x, u32 threads)
-      : threads(threads), row(threadIdx.x / 32 % ROWS), first(threadIdx.x / 32 / ROWS * 32 + threadIdx.x % 32) {
-    from = reinterpret_cast<const uint4*>(x) + row * (K / 8);
-  }
+  INLINE InputRows(const char* x) : from(reinterpret_cast<const uint4*>(x) + row * PIECES) {}
 
   // This thread's row was never written.
-  INLINE void skip() { first = 128 * STEPS; }
+  INLINE void skip() { first = PADDED; }
 
-  // Calls `use(index, bytes)` for this thread's pieces of 16 bytes. Those past the row's end are zero.
-  template <int PER_PIECE, class Use>
-  INLINE void for_each_piece(Use use) const {
-    constexpr u32 PIECES = K / PER_PIECE, PADDED = 128 * STEPS / PER_PIECE;
-    constexpr int AT_ONCE = ROWS * PADDED <= 384 ? 1 : ROWS * PADDED <= 1024 ? 2 : 4;
-    const u32 stride = threads / ROWS;
-#pragma unroll 1
-    for (u32 start = first; start < PADDED; start += AT_ONCE * stride) {
-      uint4 pieces[AT_ONCE];
+  // Pieces past the row's end are zero.
+  INLINE void load(uint4 (&pieces)[AT_ONCE], u32 start) const {
 #pragma unroll
-      for (int i = 0; i < AT_ONCE; ++i) pieces[i] = start + i * stride < PIECES ? from[start + i * stride] : uint4{};
+    for (int i = 0; i < AT_ONCE; ++i) pieces[i] = start + i * STRIDE < PIECES ? from[start + i * STRIDE] : uint4{};
+  }
+
+  // Before `measure` and `quantize`.
+  INLINE void request() { load(held, first); }
+
+  // Calls `use(index, bytes)` for this thread's pieces.
+  template <class Use>
+  INLINE void for_each_piece(Use use) const {
+    const auto use_all = [&](const uint4 (&pieces)[AT_ONCE], u32 start) {
 #pragma unroll
       for (int i = 0; i < AT_ONCE; ++i)
-        if (start + i * stride < PADDED) use(start + i * stride, pieces[i]);
-    }
+        if (start + i * STRIDE < PADDED) use(start + i * STRIDE, pieces[i]);
+    };
+    use_all(held, first);
+    if constexpr (PASSES > AT_ONCE)
+#pragma unroll 1
+      for (u32 start = first + AT_ONCE * STRIDE; start < PADDED; start += AT_ONCE * STRIDE) {
+        uint4 pieces[AT_ONCE];
+        load(pieces, start), use_all(pieces, start);
+      }
   }
 
   INLINE void measure() const {
     u32 pair = 0;
-    for_each_piece<8>([&](u32, const uint4& v) { pair = largest_pair(pair, v); });
+    for_each_piece([&](u32, const uint4& v) { pair = largest_pair(pair, v); });
     const u32 found = largest_in_warp(pair);
-    asm volatile("{ .reg .pred p;" ELECT_ONE "@p red.shared.max.u32 [%0], %1; bar.sync 1, %2; }"
-                 ::"r"(address(shared->largest + row)), "r"(found), "r"(threads) : "memory");
+    asm volatile("{ .reg .pred p;" ELECT_ONE "@p red.shared.max.u32 [%0], %1; }"
+                 ::"r"(address(shared->largest + row)), "r"(found) : "memory");
   }
 
+  // A barrier after `measure`.
   INLINE float dynamic_scale() const { return scale_for(shared->largest[row]); }
 
   INLINE void quantize(char* to, float scale, u32 pitch = 128 * STEPS) const {
     const float factor = 1.0f / scale;
-    for_each_piece<8>([&](u32 i, const uint4& v) {
+    for_each_piece([&](u32 i, const uint4& v) {
       reinterpret_cast<uint2*>(to + row * pitch)[i] = {quantize_four(v.x, v.y, factor),
                                                        quantize_four(v.z, v.w, factor)};
     });
-  }
-
-  // One row that is already 8 bits wide.
-  INLINE void copy(char* to) const {
-    for_each_piece<16>([&](u32 i, const uint4& v) { reinterpret_cast<uint4*>(to)[i] = v; });
   }
 };

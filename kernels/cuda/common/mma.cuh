@@ -17,6 +17,13 @@ INLINE void mma(Acc* d, const u32* a, const u32* b) {
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
 }
 
+// The same for unsigned weights and INT8 tokens.
+INLINE void mma_unsigned(int* d, const u32* a, const u32* b) {
+  asm("mma.sync.aligned.m16n8k32.row.col.s32.u8.s8.s32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+r"(d[0]), "+r"(d[1]), "+r"(d[2]), "+r"(d[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
+}
+
 // The same for 16 of K, in bfloat16 if IS_BF16 and float16 otherwise.
 template <bool IS_BF16>
 INLINE void mma_16_bits(float* d, const u32* a, const u32* b) {

@@ -35,10 +35,16 @@ INLINE void cp_async_16_once(u32 to, const void* from) {
                ::"r"(to), "l"(from), "l"(cache_policy(true)) : "memory");
 }
 
+INLINE void cp_async_16_once_if(bool condition, u32 to, const void* from) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %3, 0; @p cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2; }"
+               ::"r"(to), "l"(from), "l"(cache_policy(true)), "r"(u32(condition)) : "memory");
+}
+
 // The same, and L2 fetches the 256 bytes around them, which memory delivers faster than two halves.
-INLINE void cp_async_16_streaming(u32 to, const void* from) {
-  asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::256B [%0], [%1], 16, %2;"
-               ::"r"(to), "l"(from), "l"(cache_policy(true)) : "memory");
+INLINE void cp_async_16_streaming_if(bool condition, u32 to, const void* from) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %3, 0;"
+               "@p cp.async.cg.shared.global.L2::cache_hint.L2::256B [%0], [%1], 16, %2; }"
+               ::"r"(to), "l"(from), "l"(cache_policy(true)), "r"(u32(condition)) : "memory");
 }
 
 INLINE void cp_async_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
@@ -58,6 +64,27 @@ INLINE void prefetch_to_l2(const void* from) { asm volatile("prefetch.global.L2 
 // The same value, which the compiler must then keep in a register and cannot work out again in a loop.
 INLINE u32 in_register(u32 value) { return __shfl_sync(~0u, value, threadIdx.x % 32); }
 
+// A cheaper way to that, which only the front end heeds: it cannot see how the value was made.
+template <class T>
+INLINE T opaque(T value) {
+  if constexpr (sizeof(T) == 8) asm volatile("" : "+l"(value));
+  else asm volatile("" : "+r"(value));
+  return value;
+}
+
+// For a dividend below 2^21, in a quarter of the instructions of `/`. The half outweighs the reciprocal's error.
+INLINE u32 small_quotient(u32 dividend, u32 divisor) {
+  float reciprocal;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(reciprocal) : "f"(float(divisor)));
+  return u32((float(dividend) + 0.5f) * reciprocal);
+}
+
+// Of sixteen signed ones.
+INLINE int sum_of_bytes(const uint4& v) {
+  constexpr int ONES = 0x01010101;
+  return __dp4a(int(v.x), ONES, __dp4a(int(v.y), ONES, 0)) + __dp4a(int(v.z), ONES, __dp4a(int(v.w), ONES, 0));
+}
+
 INLINE int bits(int x) { return x; }
 INLINE int bits(float x) { return __float_as_int(x + 0.0f); }  // a mere move makes ptxas serialize the MMAs
 
@@ -67,6 +94,26 @@ INLINE int load_word(u32 from) {
   int word;
   asm volatile("ld.shared.b32 %0, [%1];" : "=r"(word) : "r"(from) : "memory");
   return word;
+}
+
+template <class Word>
+INLINE void load_words(Word (&to)[2], u32 from) {
+  asm volatile("ld.shared.v2.b32 {%0, %1}, [%2];" : "=r"(to[0]), "=r"(to[1]) : "r"(from) : "memory");
+}
+
+INLINE void load_words(u32 (&to)[4], u32 from) {
+  asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "r"(from) : "memory");
+}
+
+// The other threads keep their words.
+INLINE void load_words_if(bool condition, u32 (&to)[4], u32 from) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %5, 0; @p ld.shared.v4.b32 {%0, %1, %2, %3}, [%4]; }"
+               : "+r"(to[0]), "+r"(to[1]), "+r"(to[2]), "+r"(to[3]) : "r"(from), "r"(u32(condition)) : "memory");
+}
+
+INLINE void add_to_word(u32 to, int word) {
+  asm volatile("red.shared.add.u32 [%0], %1;" ::"r"(to), "r"(word) : "memory");
 }
 
 INLINE void store_word(u32 to, int word) { asm volatile("st.shared.b32 [%0], %1;" ::"r"(to), "r"(word) : "memory"); }

@@ -57,7 +57,10 @@ INLINE void consume(const Params& p, Pipeline pipeline, int steps) {
       if (i + lane < TILE_M) shared->row_scales[warp][i + lane] = shared->new_row_scales[pipeline.stage][i + lane];
     __syncwarp();
     weights.dequantize(0);
-    mainloop_for_rows<16, TILE_M>(work.rows, acc, weights, pipeline, steps);
+    // Only where most tiles have so few rows: two loops that take turns are slower than the wider alone.
+    const bool narrow = TILE_M == 16 && SPLIT_K == 1 && work.rows <= 8 && p.m <= 4 * p.experts;
+    if (narrow) mainloop<8>(acc, weights, pipeline, steps);
+    else mainloop_for_rows<16, TILE_M>(work.rows, acc, weights, pipeline, steps);
     if (SPLIT_K == 1 || reduce_split_k(acc))
       epilogue(p, work, acc, scales, [&] { return shared->row_scales[warp]; }, warp, lane);
   });
@@ -85,14 +88,14 @@ __launch_bounds__(THREADS, CTAS_PER_SM) void gemm(const __grid_constant__ Params
   else __syncthreads();
   if (SPLIT_K > 1 && threadIdx.x == 0) mbarrier_expect_tx(address(&shared->reduced), PARTIAL_QUADS * sizeof(Quad));
   if (warp >= WARPS) {
-    if constexpr (MOVES_REGISTERS) asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
+    if constexpr (MOVES_REGISTERS) asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(PRODUCER_REGISTERS));
     if (warp == WARPS) prefetch_weights(p, steps);
     if (warp > WARPS || !p.tiles_are_settled) pdl_wait();
     if (warp > WARPS && !p.launches_dependents_late) pdl_wait_and_launch_dependents();
     if (warp > WARPS) gather_tokens(p, Pipeline{}, steps, threadIdx.x - 32 * (WARPS + 1));
     else stream_weights(p, Pipeline{}, steps), prefetch_next_weights(p), pdl_wait_and_launch_dependents();
   } else {
-    if constexpr (MOVES_REGISTERS) asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
+    if constexpr (MOVES_REGISTERS) asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(CONSUMER_REGISTERS));
     pdl_wait();
     consume(p, Pipeline{}, steps.count);
   }

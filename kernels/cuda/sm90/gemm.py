@@ -18,7 +18,7 @@ def _wgmma_header(element: Element, tile_m: int) -> str:
     kind, register, types, signs = _WGMMA[element]
     parameters = "(Acc* d, const u32* a, u64 b, bool adds)"
     lines = [f"using Acc = {kind};", f"template <int M> INLINE void wgmma{parameters};"]
-    for m in range(16, tile_m + 1, 16):
+    for m in 8, *range(16, tile_m + 1, 16):
         count = m // 2
         sums = ", ".join(f"%{i}" for i in range(count))
         weights = ", ".join(f"%{count + i}" for i in range(4))

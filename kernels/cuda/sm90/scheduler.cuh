@@ -1,9 +1,11 @@
 // What all warps of gemm.cu share: the pipeline of stages, and the walk through the tiles.
 
 constexpr int WARPS = 4 * WARP_GROUPS, BLOCKS_N = WARP_GROUPS * FRAGS_N, THREADS = 32 * (WARPS + 1 + GATHER_WARPS);
-constexpr bool MOVES_REGISTERS = WARP_GROUPS == 2 && GATHER_WARPS == 3 && CTAS_PER_SM == 1;
+// The producers, if they are a whole warp group, give registers to two that multiply.
+constexpr bool MOVES_REGISTERS = WARP_GROUPS == 2 && GATHER_WARPS == 3 && CTAS_PER_SM <= 2;
+constexpr int PRODUCER_REGISTERS = CTAS_PER_SM == 1 ? 40 : 32, CONSUMER_REGISTERS = CTAS_PER_SM == 1 ? 232 : 104;
 // ptxas reserves 8 registers throughout the kernel for each M whose MMAs run on into the next step.
-constexpr bool DRAINS = TILE_M > 64;
+constexpr bool DRAINS = TILE_M > 64 || MOVES_REGISTERS && CTAS_PER_SM > 1;
 
 // Tall tiles wait for the tensor cores, which are alike on every multiprocessor.
 constexpr u32 EIGHTHS_IN_TURNS = TILE_M <= 64 ? 4 : 7, POSTS = 8;

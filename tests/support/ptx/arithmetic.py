@@ -80,7 +80,7 @@ def _convert(modifiers):
         return lambda x: np.nan_to_num(x).clip(0, 1)
     if options == ["rni"]:
         return lambda x: np.rint(np.nan_to_num(x)).astype(TYPES[to])
-    assert options in ([], ["rn"]), modifiers
+    assert options in ([], ["rn"], ["rzi"]), modifiers
     return lambda x: x.astype(TYPES[to])
 
 
@@ -94,6 +94,11 @@ def _permute(a, b, selector):
     nibbles = selector[:, None] >> np.arange(0, 16, 4, dtype=U32)
     picked = np.stack((a, b), 1).view(np.int8)[LANES[:, None], nibbles & 7]
     return np.where(nibbles & 8, picked >> 7, picked).reshape(-1).view(U32)
+
+
+def _dot(a, b, c):
+    left, right = (np.ascontiguousarray(x).view(np.int8).reshape(32, 4).astype(c.dtype) for x in (a, b))
+    return (left * right).sum(1, dtype=c.dtype) + c
 
 
 def _truth_table(a, b, c, table):
@@ -113,6 +118,8 @@ def of_lanes(name, modifiers):
         return _convert(modifiers), [kind]
     if name == "setp" and len(modifiers) == 2:
         return _compare(modifiers[0]), [kind]
+    if (name, modifiers) == ("dp4a", ("s32", "s32")):
+        return _dot, [kind]
     if name == "selp":
         return lambda a, b, first: np.where(first, a, b), [kind, kind, PREDICATE]
     if name in ("shl", "shr"):  # NumPy too shifts everything out, for counts past the width
@@ -168,6 +175,7 @@ def of_warp(name, modifiers):
 
 
 _FACTORS = {
+    "u8": lambda raw: raw,
     "s8": lambda raw: raw.view(np.int8),
     "e4m3": lambda raw: E4M3[raw],
     "f16": _halves,
@@ -175,10 +183,13 @@ _FACTORS = {
 }
 
 
-def mma(kind, a, b, sums):
+def mma(kinds, a, b, sums):
     """m16n8 by 32 bytes. Lane 4 g + t holds rows g and g + 8 of `a` and of the sums, and column g of `b`."""
     left = np.stack(a).view(np.uint8).reshape(2, 2, 8, 16).transpose(1, 2, 0, 3).reshape(16, 32)
     right = np.stack(b).view(np.uint8).reshape(2, 8, 16).transpose(0, 2, 1).reshape(32, 8)
-    left, right = (_FACTORS[kind](np.ascontiguousarray(x)).astype(float) for x in (left, right.T))
+    left, right = (
+        _FACTORS[kind](np.ascontiguousarray(x)).astype(float)
+        for kind, x in zip(kinds, (left, right.T), strict=True)
+    )
     products = (left @ right.T).reshape(2, 8, 4, 2).transpose(0, 3, 1, 2).reshape(4, 32)
     return (products + np.stack(sums)).astype(sums[0].dtype)

@@ -163,8 +163,8 @@ def _ldmatrix(statement, operands):
 
 
 def _mma(statement, operands):
-    factors = statement.modifiers[-2]
-    assert statement.modifiers[2:5] == ("m16n8k16" if "16" in factors else "m16n8k32", "row", "col")
+    factors = statement.modifiers[-3:-1]
+    assert statement.modifiers[2:5] == ("m16n8k16" if "16" in factors[0] else "m16n8k32", "row", "col")
     kind, (results, *given) = TYPES[statement.modifiers[-1]], map(_elements, statement.operands)
     writers = [operands.writer(name) for name in results]
     groups = [
