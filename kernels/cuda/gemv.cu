@@ -56,7 +56,8 @@ struct Gemv {
     const char* const from =
         opaque(values + (tile / STEPS * (16 * ROW_BYTES) + (ROW_BYTES % 128 ? min(column, ROW_BYTES - 16) : column)));
 #pragma unroll
-    for (int row = 0; row < 16; row += 4) cp_async_16_streaming_if(tile < end, to + row * PITCH, from + row * ROW_BYTES);
+    for (int row = 0; row < 16; row += 4)
+      cp_async_16_streaming_if(tile < end, to + row * PITCH, from + row * ROW_BYTES);
     cp_async_commit();
   }
 
@@ -161,7 +162,8 @@ extern "C" __global__ __launch_bounds__(32 * WARPS, 4) void gemv(const __grid_co
     const u32 token = i / 16 % TOKENS, channel = i / (16 * TOKENS) * 16 + i % 16, column = 16 * first + channel;
     if (token >= p.tokens) continue;
     const float sum = gemv.sum(token, channel), bias = p.bias ? widen<BF16>(p.bias[column]) : 0.0f;
-    const float y = BITS == 8 ? fmaf(sum * shared->channel_scales[channel], shared->row_scales[token], bias) : sum + bias;
+    const float y =
+        BITS == 8 ? fmaf(sum * shared->channel_scales[channel], shared->row_scales[token], bias) : sum + bias;
     p.out[token * p.n + column] = narrow_pair<BF16>(y, 0);
   }
 }

@@ -99,11 +99,16 @@ class _Block(NamedTuple):
 
     @classmethod
     def of(cls, form: WeightFormat, choices: int, shared: SharedFormat | None) -> "_Block":
-        """Both kernels' blocks must fit on one multiprocessor. More warps would spill registers."""
+        """On Hopper a block of each kernel fits on one multiprocessor. More warps would spill registers."""
         wanted = 8 if shared else 12
         warps, steps = max(wanted // choices, 1) * choices, form.padded_k // BLOCK_K
         most = min(4 * wanted // warps, 4)
         return cls(warps // choices, warps, ceil_div(steps, ceil_div(steps, most)), most)
+
+    def struct_bytes(self, form: WeightFormat) -> int:
+        """Of `Shared`."""
+        inputs = self.warps // self.choice_warps * form.padded_k // BLOCK_K * (BLOCK_K + 32)
+        return round_up(384 + self.warps * self.stages * (1024 + 32 * form.scale_words) + inputs, 128)
 
 
 def _shared_expert_bytes(
@@ -127,20 +132,22 @@ def _grid(
     shared: SharedFormat | None,
     down: bool,
 ) -> Grid:
-    """Each multiprocessor gets as many blocks."""
+    """Each multiprocessor gets as many blocks: more than one if a block's sums would not fit."""
     m, choices = (tokens, top_k) if down else (tokens * top_k, 1)  # rows of output, and the experts in each
-    frags, steps = form.n // 16, form.padded_k // BLOCK_K
-    long_down = down and m * choices * frags * steps > 200 * processors
-    blocks = min(max(ceil_div(m, processors), 1 + long_down) * processors, m * frags)
-    max_frags, block = ceil_div(frags, blocks // m), _Block.of(form, choices, shared)
+    frags, steps, block = form.n // 16, form.padded_k // BLOCK_K, _Block.of(form, choices, shared)
     parts = ceil_div(steps, block.stages) if form.activation.element.floating else 1
-    tiles = block.warps * block.stages * (1024 + 32 * form.scale_words)
-    fixed = 384 + tiles + choices * steps * (BLOCK_K + 32)
-    size = round_up(fixed, 128) + choices * 64 * max_frags * (1 + parts)
-    offset = round_up(size, 128)
-    if shared is not None:
-        part = (form.n, 1, 16 * max_frags) if down else (form.k, tokens, ceil_div(shared.width, blocks))
-        size = offset + _shared_expert_bytes(shared, *part, block, down)
+    long_down = down and m * choices * frags * steps > 200 * processors
+    least = max(ceil_div(m, processors), 1 + long_down)
+    for each in range(least, 4 * least + 1):
+        blocks = min(each * processors, m * frags)
+        max_frags = ceil_div(frags, blocks // m)
+        size = block.struct_bytes(form) + choices * 64 * max_frags * (1 + parts)
+        offset = round_up(size, 128)
+        if shared is not None:
+            part = (form.n, 1, 16 * max_frags) if down else (form.k, tokens, ceil_div(shared.width, blocks))
+            size = offset + _shared_expert_bytes(shared, *part, block, down)
+        if size <= target.shared_bytes:
+            break
     if down or blocks <= processors:  # so that no third block, or no second, lands on an idle multiprocessor
         size = max(size, target.shared_bytes // (3 if down else 2))
     return Grid(
@@ -179,7 +186,11 @@ def build(target: Target, form: WeightFormat, variant: Variant) -> Binary:
     choices = 1 if variant.numerics.activation else variant.top_k
     block = _Block.of(form, choices, variant.shared)
     sizes = {"K": form.k, "FRAGS_N": form.n // 16, "TOP_K": variant.top_k}
-    sizes |= {"STAGES": block.stages, "CHOICE_WARPS": block.choice_warps}
+    sizes |= {
+        "STAGES": block.stages,
+        "CHOICE_WARPS": block.choice_warps,
+        "STRUCT_BYTES": block.struct_bytes(form),
+    }
     width, bits = variant.shared or (0, 0)
     shared = {
         "SHARED_WIDTH": width,
@@ -227,7 +238,7 @@ class MoEDecode:
         device: torch.device,
         shared: SharedFormat | None = None,
     ) -> bool:
-        """They split K among warps, in a way that depends on the batch."""
+        """They split K among warps, so floats are added in another order than in a tile."""
         splits_k = layer[0].allows_split_k and layer[1].allows_split_k
         return splits_k and _grids(tokens, top_k, layer, device, shared) is not None
 

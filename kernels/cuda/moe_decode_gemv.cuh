@@ -45,6 +45,7 @@ struct alignas(128) Shared {
   int input_sums[CHOICES * STEPS][4][2];  // negated, over the two halves of each `Tile`
   char scales[THREADS / 32][STAGES * WORDS * 32];
 };
+static_assert(sizeof(Shared) == STRUCT_BYTES);
 extern __shared__ Shared shared[];
 
 // This thread block's fragments, and this warp's place among them.
@@ -173,8 +174,8 @@ struct Gemv {
       for (int i = 0; i < STAGES; ++i) {
         cp_async_wait<STAGES - 1>();
         __syncwarp();
-        // The down kernel starts as the last runs are about to be fetched. Sooner, its fetches would hold these up; later, two of
-        // its blocks could land on a multiprocessor that has fallen idle.
+        // The down kernel starts just before the last runs are fetched. Sooner, its fetches would hold these up;
+        // later, two of its blocks could land on a multiprocessor that has fallen idle.
         if (ACTIVATES && i == 0 && run + 3 * CHOICE_WARPS >= runs) pdl_launch_dependents();
         Tile tile;
         load_words(tile.codes[0], codes + 1024 * i), load_words(tile.codes[1], codes + 1024 * i + 128);

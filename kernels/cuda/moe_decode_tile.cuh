@@ -47,7 +47,7 @@ struct Dot {
 
 constexpr bool NEEDS_INPUT_SUMS = true;
 
-// INT4 with INT8 gets the GEMM's sums without making its weights, in half the instructions. With m the multiplier,
+// INT4 with INT8 gets the GEMM's sums without making its weights, in fewer instructions. With m the multiplier,
 //
 //     16 * weight = m * code - offset + rest,    offset = m * zero + 7,    rest = (offset - m * code) mod 16.
 //
@@ -55,7 +55,7 @@ constexpr bool NEEDS_INPUT_SUMS = true;
 // codes and rests as they lie in their bytes, which makes the second half's sums 16 times too large. The token is zero
 // but for thread t's halves in columns 2 t and 2 t + 1, so each thread gets the sums over its own columns.
 struct Dot {
-  const u32 column = in_register(threadIdx.x % 32 / 4 - threadIdx.x % 4 * 2);  // this thread feeds, less 2 t
+  const u32 column = in_register(threadIdx.x % 32 / 4 - threadIdx.x % 4 * 2);  // the one that it feeds, less 2 t
   u32 x[2][4] = {};
   int totals[2], rests[4];
 

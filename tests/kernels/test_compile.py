@@ -4,6 +4,7 @@ import os
 import re
 import subprocess
 import sys
+from dataclasses import replace
 from itertools import product
 from pathlib import Path
 from typing import NamedTuple
@@ -113,7 +114,7 @@ def decode_always(card, name):
 
 @pytest.mark.parametrize(("card", "name"), list(cases([80, 86, 89, 90, 120], KINDS, always=decode_always)))
 def test_decode_kernels(card, name):
-    form = k.weight_format(256, 1024, 2048, "hopper")
+    form = replace(k.weight_format(256, 1024, 2048, "hopper"), weight=KINDS[name].weight)
     router = DEEPSEEK if name in GEMMS else RouterKind(torch.bfloat16, 256)
     assert_clean(moe_decode.build(Target.for_card(card), form, moe_decode.Variant(KINDS[name], 8, router)))
 
@@ -138,6 +139,7 @@ def shared_always(card, sizes, bits, name):
 def test_decode_kernels_with_a_shared_expert(card, sizes, bits, name):
     hidden, width = sizes
     form = k.weight_format(256, *(sizes if "down" in name else (2 * width, hidden)), "hopper")
+    form = replace(form, weight=KINDS[name].weight)
     variant = moe_decode.Variant(KINDS[name], 8, DEEPSEEK, SharedFormat(width, bits), 2.5)
     assert_clean(moe_decode.build(Target.for_card(card), form, variant))
 

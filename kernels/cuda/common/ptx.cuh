@@ -64,7 +64,7 @@ INLINE void prefetch_to_l2(const void* from) { asm volatile("prefetch.global.L2 
 // The same value, which the compiler must then keep in a register and cannot work out again in a loop.
 INLINE u32 in_register(u32 value) { return __shfl_sync(~0u, value, threadIdx.x % 32); }
 
-// A cheaper way to that, which only the front end heeds: it cannot see how the value was made.
+// The same without an instruction. It stops only the compiler's front end, which would recompute addresses at each use.
 template <class T>
 INLINE T opaque(T value) {
   if constexpr (sizeof(T) == 8) asm volatile("" : "+l"(value));

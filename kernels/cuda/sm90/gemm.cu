@@ -1,8 +1,8 @@
 // The `Gemm` of gemm/problem.py, for Hopper.
 //
 // Weights are the MMA's register operand and tokens its shared-memory operand, so a tile multiplies only as many
-// tokens as it has, in steps of 16. One warp streams weights into a pipeline of stages, others gather token rows
-// into it, and each warp group dequantizes its next operands while its last are being multiplied.
+// tokens as it has, 8 or a multiple of 16. One warp streams weights into a pipeline of stages, others gather token
+// rows into it, and each warp group dequantizes its next operands while its last are being multiplied.
 //
 // `build` in gemm.py defines the macros, and generates wgmma.cuh.
 

@@ -107,3 +107,9 @@ def test_the_rule_agrees_with_measurements(card, dtype, shape, decodes):
         k.weight_format(count, hidden, width, "hopper", dtype),
     )
     assert {n: sm90.decode_is_faster(n, top_k, count, layer, k.CARDS[card]) for n in decodes} == decodes
+
+
+def test_a_small_card_takes_more_thread_blocks_where_the_sums_would_not_fit():
+    target, form = moe_decode.Target.for_card(89), k.weight_format(8, 4096, 7168, "ampere", k.FP8, gated=True)
+    grid = moe_decode._grid(target, form, 1, 8, 46, None, down=False)
+    assert grid.blocks == 2 * 46 and grid.shared_bytes <= target.shared_bytes
