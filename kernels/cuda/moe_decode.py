@@ -90,10 +90,10 @@ class Variant(NamedTuple):
 
 
 class _Block(NamedTuple):
-    """A thread block's warps for each choice and in all, and the tiles that each fetches ahead."""
+    """A thread block's choices, its warps for each, and the tiles that a warp fetches ahead."""
 
+    choices: int
     choice_warps: int
-    warps: int
     stages: int
     shared_stages: int
 
@@ -101,13 +101,17 @@ class _Block(NamedTuple):
     def of(cls, form: WeightFormat, choices: int, shared: SharedFormat | None) -> "_Block":
         """On Hopper a block of each kernel fits on one multiprocessor. More warps would spill registers."""
         wanted = 8 if shared else 12
-        warps, steps = max(wanted // choices, 1) * choices, form.padded_k // BLOCK_K
-        most = min(4 * wanted // warps, 4)
-        return cls(warps // choices, warps, ceil_div(steps, ceil_div(steps, most)), most)
+        choice_warps, steps = max(wanted // choices, 1), form.padded_k // BLOCK_K
+        most = min(4 * wanted // (choices * choice_warps), 4)
+        return cls(choices, choice_warps, ceil_div(steps, ceil_div(steps, most)), most)
+
+    @property
+    def warps(self) -> int:
+        return self.choices * self.choice_warps
 
     def struct_bytes(self, form: WeightFormat) -> int:
         """Of `Shared`."""
-        inputs = self.warps // self.choice_warps * form.padded_k // BLOCK_K * (BLOCK_K + 32)
+        inputs = self.choices * form.padded_k // BLOCK_K * (BLOCK_K + 32)
         return round_up(384 + self.warps * self.stages * (1024 + 32 * form.scale_words) + inputs, 128)
 
 

@@ -50,7 +50,7 @@ def visited_experts(tokens: int, top_k: int, experts: int) -> float:
 
 
 def warp_tile_instructions(form: WeightFormat) -> int:
-    """For 16 weight rows by a step, in a GEMM that makes 8-bit weights."""
+    """Roughly, for 16 weight rows by a step, where they are made into 8-bit weights."""
     fp4, fp8 = form.weight.element.floating, form.activation.element.floating
     if fp4:
         return (68 if fp8 else 82) + (68 if fp8 else 46) * form.scale_words

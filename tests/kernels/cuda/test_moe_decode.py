@@ -92,11 +92,11 @@ def test_which_batches_take_them(monkeypatch, backend, tokens, launches):
 @pytest.mark.parametrize(
     ("card", "dtype", "shape", "decodes"),
     [
-        ("H100", k.INT8, (128, 2048, 768, 8), {1: True, 8: True, 16: False}),
-        ("H100", k.INT8, (8, 4096, 14336, 2), {1: True, 8: False}),
+        ("H100", k.INT8, (128, 2048, 768, 8), {1: True, 4: True, 8: True, 16: False}),
+        ("H100", k.INT8, (8, 4096, 14336, 2), {1: True, 4: False, 8: False}),
         ("H100", k.FP8, (256, 2048, 512, 8), {1: True, 4: True, 8: False}),
-        ("H200", k.INT8, (256, 7168, 256, 8), {4: True, 16: True}),
-        ("H200", k.INT8, (128, 4096, 1408, 8), {4: True, 12: False}),
+        ("H200", k.INT8, (256, 7168, 256, 8), {4: True, 8: True, 16: True}),
+        ("H200", k.INT8, (128, 4096, 1408, 8), {2: True, 4: True, 8: False, 12: False}),
     ],
 )
 def test_the_rule_agrees_with_measurements(card, dtype, shape, decodes):
