@@ -9,8 +9,6 @@ from ..utils import ceil_div
 from ..weights import BLOCK_K, LayerFormats, WeightFormat
 from .tiles import Tile
 
-_REPEATS = 0.5  # the share of an expert's further slots that read it from memory again
-
 
 @dataclass(frozen=True, kw_only=True)
 class GemmCosts:
@@ -78,6 +76,7 @@ class DecodeCosts(NamedTuple):
     decode_issue: float
     tiled_issue: float
     spared: float  # the microseconds of the tiled path's further launches
+    repeats: float = 0.5  # the share of an expert's further slots that read it from memory again
 
 
 def decode_is_faster(
@@ -94,6 +93,6 @@ def decode_is_faster(
     in_tiles = sum(_issuing_microseconds(form, warp_tile_instructions(form), card) for form in layer)
     shares = processors / max(processors // slots, 1) * ceil_div(slots, processors)  # a slot has whole blocks
     issuing = (shares * first + slots * second) / costs.decode_issue
-    decode = max(issuing, (visited + _REPEATS * (slots - visited)) * fetching)
+    decode = max(issuing, (visited + costs.repeats * (slots - visited)) * fetching)
     tiled = visited * max(fetching, local * in_tiles / costs.tiled_issue) + costs.spared
     return tokens <= 16 and decode < tiled

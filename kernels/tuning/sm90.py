@@ -46,20 +46,23 @@ COSTS = GemmCosts(
     crowding=1.3,
 )
 
-_DECODE_COSTS = DecodeCosts(decode_issue=0.55, tiled_issue=0.7, spared=10)  # fitted to an H200 too
+# Both are fitted to an H200 too. The first is for INT4 weights with INT8.
+_INTEGER_DECODE_COSTS = DecodeCosts(decode_issue=0.55, tiled_issue=0.6, spared=7, repeats=0.6)
+_DECODE_COSTS = DecodeCosts(decode_issue=0.55, tiled_issue=0.7, spared=10)
 
 
 def wanted_tile_m(mean_rows: float) -> float:
-    """A tile narrows to its rows for free, so it leaves room for a popular expert.
-
-    Beyond 64 rows it is the tallest, which is as wide as any and spares L2 most.
-    """
-    return 3.2 * mean_rows if mean_rows <= 20 else math.inf
+    """A tile narrows to its rows, so it leaves room for a popular expert. A taller one has fewer stages."""
+    if mean_rows <= 26:
+        return min(4 * mean_rows, 64)
+    return 128 if mean_rows <= 110 else math.inf
 
 
 @functools.lru_cache(maxsize=2**14)
 def decode_is_faster(tokens: int, top_k: int, routed: int, layer: LayerFormats, card: Card) -> bool:
-    return costs.decode_is_faster(tokens, top_k, routed, layer, card, _DECODE_COSTS)
+    floating = layer[0].weight.element.floating or layer[0].activation.element.floating
+    ours = _DECODE_COSTS if floating else _INTEGER_DECODE_COSTS
+    return costs.decode_is_faster(tokens, top_k, routed, layer, card, ours)
 
 
 def down_pass_n(slots: int, down: WeightFormat) -> int:
