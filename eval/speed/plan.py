@@ -23,6 +23,7 @@ _ENGINES = [
 # Those that fit in memory together start together, in this order.
 DEFAULT_BACKENDS = {
     "moe": f"ours-int8 ours-fp8 ours-fp8-static ours-int8-triton {_INT4_PEERS} fp8-w8a8 bf16".split(),
+    "untuned": f"ours-int8 ours-fp8 {_INT4_PEERS} fp8-w8a8".split(),
     "mxfp4": f"ours-int8 ours-fp8 {_MXFP4_PEERS} marlin-w4a16 flashinfer-w4a16".split(),
     "nvfp4": ["ours-int8", "ours-fp8", "humming-w4a16", "marlin-w4a16"],
     "dense": f"ours-int8 ours-fp8 ours-int8-triton {_INT4_PEERS} machete-w4a16".split(),

@@ -128,6 +128,14 @@ MOE_SHAPES = {
     f"{TINY}-grouped": Experts(256, 96, 16, 3, router=Router("sigmoid", (4, 2), 2.5), group=32),
     f"{TINY}-gemma": Experts(256, 192, 8, 2, activation="gelu_tanh", router=Router(gemma=True), group=64),
 }
+UNTUNED_SHAPES = {  # no tuning file has them, and no heuristic was fitted to them
+    "qwen3-235b-tp4": Experts(4096, 384, 128, 8),
+    "qwen3.5-397b-tp4": Experts(4096, 256, 512, 10),
+    "minimax-m2-tp4": Experts(3072, 384, 256, 8, router=Router("sigmoid")),
+    "glm-4.7-flash": Experts(2048, 1536, 64, 4, router=Router("sigmoid", (1, 1), 1.8)),
+    "granite-1b": Experts(1024, 512, 32, 8),
+    TINY: MOE_SHAPES[TINY]._replace(router=Router("sigmoid")),
+}
 MXFP4_SHAPES = {
     "gpt-oss-120b": Experts(2880, 2880, 128, 4, "mxfp4", "swigluoai", 7.0),
     "deepseek-v4-flash": Experts(
@@ -141,7 +149,13 @@ NVFP4_SHAPES = {
     "nemotron-3-nano": MOE_SHAPES["nemotron-3-nano"]._replace(form="nvfp4"),
     TINY: Experts(256, 176, 8, 2, "nvfp4", "relu2_no_mul"),
 }
-MOE_SUITES = {"moe": MOE_SHAPES, "mxfp4": MXFP4_SHAPES, "nvfp4": NVFP4_SHAPES, "ampere-moe": MOE_SHAPES}
+MOE_SUITES = {
+    "moe": MOE_SHAPES,
+    "untuned": UNTUNED_SHAPES,
+    "mxfp4": MXFP4_SHAPES,
+    "nvfp4": NVFP4_SHAPES,
+    "ampere-moe": MOE_SHAPES,
+}
 DENSE_SHAPES = {  # outputs, inputs
     "llama3-8b-qkv": (6144, 4096),
     "llama3-8b-o": (4096, 4096),

@@ -22,6 +22,7 @@ from .shapes import ENGINE_SUITES
 
 TITLES = {"moe": "MoE layer", "dense": "Dense linear", "norm": "Fused norm", "engine": "Whole engine"}
 TITLES |= {"mxfp4": "MXFP4 MoE layer", "nvfp4": "NVFP4 MoE layer", "gpt-oss": "Whole engine, MXFP4"}
+TITLES |= {"untuned": "MoE layer without tuned tiles"}
 TITLES |= {"qwen3.5": "Whole engine, Qwen3.5", "glm": "Whole engine, GLM-4.5"}
 TITLES |= {"ampere-moe": "Ampere back end's MoE layer", "ampere-dense": "Ampere back end's dense linear"}
 

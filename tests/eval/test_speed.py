@@ -34,7 +34,7 @@ def test_the_command_checks_and_times_a_layer_through_vllm(tmp_path):
 @pytest.mark.parametrize(
     ("suites", "shapes", "points"),
     [
-        ("moe mxfp4 nvfp4", "tiny,tiny-grouped,tiny-gemma,tiny-gpt-oss", [6, 4, 2]),
+        ("moe untuned mxfp4 nvfp4", "tiny,tiny-grouped,tiny-gemma,tiny-gpt-oss", [6, 2, 4, 2]),
         pytest.param("ampere-moe ampere-dense", "tiny", [2, 1], marks=pytest.mark.slow),
         pytest.param("gpt-oss", "tiny", [1], marks=pytest.mark.slow),
     ],
