@@ -23,21 +23,20 @@ def reload_layerwise(model: nn.Module) -> None:
         del model._ckpt_param_names
 
 
-def _start_mark(model: nn.Module) -> Any:
+class StartMark:
     """vLLM tells no one of a reload, but marks every module. One without tensors has no use for its mark."""
-    empty = next(layer for layer in model.modules() if not layerwise.get_layer_tensors(layer))
-    return layerwise.get_layerwise_info(empty)
 
+    def __init__(self, model: nn.Module) -> None:
+        self.layer = next(layer for layer in model.modules() if not layerwise.get_layer_tensors(layer))
 
-def reload_has_started(model: nn.Module) -> bool:
-    """Whether vLLM has begun a layerwise reload of the whole model since `take_reload_start`."""
-    return _start_mark(model).can_load()
+    def is_set(self) -> bool:
+        """Whether vLLM has begun a layerwise reload of the whole model since `take`."""
+        return layerwise.get_layerwise_info(self.layer).can_load()
 
-
-def take_reload_start(model: nn.Module) -> bool:
-    started = reload_has_started(model)
-    _start_mark(model).reset()
-    return started
+    def take(self) -> bool:
+        started = self.is_set()
+        layerwise.get_layerwise_info(self.layer).reset()
+        return started
 
 
 def served_tensors(layer: nn.Module) -> dict[str, Tensor]:

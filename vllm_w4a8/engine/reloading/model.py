@@ -42,6 +42,7 @@ class Reloads:
         self.source = ReloadSource(config, blueprint, stream)
         self.methods, self.heads = methods_of(model), byte_heads(model)
         self.tracks, self.is_draft = blueprint.tracks, blueprint.is_draft
+        self.start_mark = reloading.StartMark(model)
         self.attempt: Attempt | None = None  # the reload that is under way
         self.streamed = False  # tensors have come since the last reload ended
         self.from_files = False  # they are a whole checkpoint's
@@ -59,8 +60,7 @@ class Reloads:
 
     @property
     def under_way(self) -> bool:
-        model = self.model
-        return bool(self.attempt) or reloading.reload_has_started(model) or direct_reload_active(model)
+        return bool(self.attempt) or self.start_mark.is_set() or direct_reload_active(self.model)
 
     @contextmanager
     def reloading(self, weights: Tensors, is_checkpoint_format: bool) -> Iterator[Tensors]:
@@ -79,12 +79,12 @@ class Reloads:
     def load_weights(self, weights: Tensors, *args: Any, **kwargs: Any) -> Any:
         """A weight update calls this once for each chunk."""
         with self.guard():
-            started = reloading.take_reload_start(self.model)
+            started = self.start_mark.take()
             if started and self.streamed:  # vLLM would count what a broken update brought towards this one
                 self.blind = False
                 self.abandon()
                 initialize_layerwise_reload(self.model)
-                reloading.take_reload_start(self.model)
+                self.start_mark.take()
             if not self.streamed:
                 self._begin(weights, started)
             self.fed = True
