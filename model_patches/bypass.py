@@ -61,9 +61,7 @@ def _enter(
         return bypass.stock_op(x, router_logits, shared_input, input_ids, layer_name, unpadded_width)
     from_norm = normed.unquantized, normed.data, normed.scale, normed.router_logits
     summed = runner.routed_experts.quant_method.shared is not None
-    outputs = torch.ops.w4a8.moe_forward(
-        x, router_logits, shared_input, input_ids, summed, *from_norm, layer_name
-    )
+    outputs = _moe_forward_op(x, router_logits, shared_input, input_ids, summed, *from_norm, layer_name)
     return outputs[0] if len(outputs) == 1 else (outputs[0], outputs[1])
 
 
@@ -129,4 +127,4 @@ def _moe_forward_fake(
     return [torch.empty_like(rows) for rows in (None if summed else shared_input, x) if rows is not None]
 
 
-register_moe_op("moe_forward", _moe_forward, _moe_forward_fake)
+_moe_forward_op = register_moe_op("moe_forward", _moe_forward, _moe_forward_fake)

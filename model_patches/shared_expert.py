@@ -105,17 +105,17 @@ def _enter(
     layer_name: Any,
     unpadded_width: int,
 ) -> Tensor:
-    return torch.ops.w4a8.moe_summed(x, router_logits, shared_input, input_ids, layer_name)
+    return _moe_summed_op(x, router_logits, shared_input, input_ids, layer_name)
 
 
 def run_summed(
     runner: Any, x: Tensor, router_logits: Tensor, shared_input: Tensor, input_ids: Tensor | None
 ) -> Tensor:
     """The shared expert's output plus the routed experts', scaled as the runner would have."""
-    fused = runner.routed_experts.quant_method.shared
-    if 0 < len(x) <= fused.tokens and x.is_contiguous() and x.is_set_to(shared_input):
+    fused, tokens = runner.routed_experts.quant_method.shared, x.shape[0]
+    if 0 < tokens <= fused.tokens and x.is_contiguous() and x.is_set_to(shared_input):
         fused.pending = fused.mlp
-    elif len(x) > envs.VLLM_SHARED_EXPERTS_STREAM_TOKEN_THRESHOLD:
+    elif tokens > envs.VLLM_SHARED_EXPERTS_STREAM_TOKEN_THRESHOLD:
         fused.pending = fused.mlp.output(shared_input, fused.routed_scale)
     else:
         shared, routed = run_moe(runner, x, router_logits, shared_input, input_ids)
@@ -140,4 +140,4 @@ def _moe_summed(
     return run_summed(find_moe_runner(layer_name), x, router_logits, shared_input, input_ids)
 
 
-register_moe_op("moe_summed", _moe_summed, lambda x, *rest: torch.empty_like(x))
+_moe_summed_op = register_moe_op("moe_summed", _moe_summed, lambda x, *rest: torch.empty_like(x))

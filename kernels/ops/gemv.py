@@ -9,7 +9,7 @@ from ..cuda import gemv as cuda_gemv
 from ..runtime import launch_cache
 from ..runtime.nvrtc import Target
 from .checks import check_scale, check_vectors
-from .norm_quant import quantize
+from .norm_quant import quantize_within_op
 
 _MOST_QUANTIZED = 2**14  # values. Every thread block quantizes them all, so more get a kernel of their own
 
@@ -44,7 +44,7 @@ def gemv(
     """
     bits = 16 if channel_scales is None else 8
     if bits == 8 and scale is None and x.numel() > _MOST_QUANTIZED:
-        x, scale = quantize(x, torch.int8)
+        x, scale = quantize_within_op(x, torch.int8)
     if not x.is_contiguous() or x.data_ptr() % 16:
         x = x.clone(memory_format=torch.contiguous_format)
     (tokens, k), n = x.shape, values.shape[0]

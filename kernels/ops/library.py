@@ -10,11 +10,16 @@ _LIBRARY = torch.library.Library("w4a8", "FRAGMENT")
 
 
 def register(name: str, run: Callable[..., object], fake: Callable[..., object]) -> Callable[..., Any]:
-    """Returns the op's caller. On a GPU that skips the dispatcher, unless it is traced or profiled."""
+    """Returns the op's `caller`."""
     # Not `torch.library.custom_op`, whose wrappers cost more than a decode kernel takes to run.
     _LIBRARY.define(name + torch.library.infer_schema(run, mutates_args=()))
     _LIBRARY.impl(name, run, "CompositeExplicitAutograd")
     torch.library.register_fake(f"w4a8::{name}", fake, lib=_LIBRARY)
+    return caller(name, run)
+
+
+def caller(name: str, run: Callable[..., object]) -> Callable[..., Any]:
+    """Calls a registered op. On a GPU it skips the dispatcher, unless it is traced or profiled."""
     op = getattr(torch.ops.w4a8, name)
 
     def call(x: Tensor, *rest: object) -> Any:

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from .. import reference as references
+from ..norm import Norm
 from ..runtime import launch_cache
 from ..triton import moe_gather, norm_router
 from ..weights import InputMap
@@ -31,6 +32,13 @@ def quantize(
             x, None, None, 0.0, False, dtype, static_scale, False, reference, pre_quant_scale
         )
     return q, scale if static_scale is None else static_scale
+
+
+def quantize_within_op(x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """`quantize` per token, for code that is never traced. The host makes no outputs that stay empty."""
+    q, scales = x.new_empty(x.shape, dtype=dtype), x.new_empty((*x.shape[:-1], 1), dtype=torch.float32)
+    run_norm(x, Norm(residual=None, weight=None, eps=0.0, zero_centered=False, q=q, scales=scales))
+    return q, scales
 
 
 def rms_norm_quant(

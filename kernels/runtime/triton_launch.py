@@ -21,12 +21,14 @@ def launch(kernel: Any, grid: tuple[int, ...], /, **named: Any) -> None:
     values = [named[name] for name in kernel.arg_names]
     places = [place for place, value in enumerate(values) if isinstance(value, Tensor)]
     constants: list[Any] = [None if isinstance(value, Tensor) else value for value in values]
-    start, stream = compiled[(*grid, 1, 1)[:3]], launch_cache.current_stream(device.index)
+    # Triton's launcher itself, without the metadata and the two hooks that only its profiler reads.
+    where = *(*grid, 1, 1)[:3], launch_cache.current_stream(device.index)
+    fixed = *where, compiled.function, compiled.packed_metadata, None, None, None
 
     def again(addresses: Sequence[int]) -> None:
         filled = constants.copy()
         for place, address in zip(places, addresses, strict=True):
             filled[place] = address
-        start(*filled, stream=stream)
+        compiled.run(*fixed, *filled)
 
     launch_cache.note(again, [values[place] for place in places])

@@ -41,6 +41,7 @@ def test_the_gemv_quantizes_for_a_linear_and_for_the_head(tmp_path, monkeypatch)
         with monkeypatch.context() as patch:
             if backend == GEMV:
                 patch.setattr(ops, "quantize", None)
+                patch.setattr(ops, "quantize_within_op", None)
             head = model.lm_head.quant_method.apply(model.lm_head, x)
             return model.model.layers[0].self_attn.o_proj(x)[0], head
 
@@ -58,3 +59,6 @@ def test_the_gemv_has_the_bits_of_cutlass(biased):
     expected = SCALED_MM["cutlass"](*ops.quantize(x, k.INT8), *layer)
     for tokens in 2 * (1, 3, 8, 9, 40):
         assert torch.equal(SCALED_MM[GEMV](x[:tokens], None, *layer), expected[:tokens])
+    assert torch.equal(SCALED_MM[GEMV](x.view(2, 20, -1), None, *layer), expected.view(2, 20, -1))
+    static = ops.quantize(x, k.INT8, x.new_full((1,), 0.03, dtype=torch.float32))
+    assert torch.equal(SCALED_MM[GEMV](*static, *layer), SCALED_MM["cutlass"](*static, *layer))

@@ -17,6 +17,13 @@ from vllm.model_executor.models import utils as model_utils
 cutlass_scaled_mm = _custom_ops.cutlass_scaled_mm
 
 
+def cutlass_scaled_mm_into(
+    out: Tensor, a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, bias: Tensor | None
+) -> None:
+    """The op within `cutlass_scaled_mm`, for matrices whose N and K are multiples of 16."""
+    torch.ops._C.cutlass_scaled_mm(out, a, b, scale_a, scale_b, bias)
+
+
 def _never(*args: Any, **kwargs: Any) -> bool:
     return False
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..compat.internals import cutlass_scaled_mm
+from ..compat.internals import cutlass_scaled_mm, cutlass_scaled_mm_into
 from ..kernels import ops, reference
 from ..kernels.ops.library import register
 
@@ -53,8 +53,12 @@ def _gemv_or_cutlass(
     n, k = values.shape
     if 0 < x.numel() <= k * ops.gemv_tokens(x.device, n, k, 8, dtype):
         return ops.gemv(x.reshape(-1, k), scale, values, channel_scales, bias, dtype).view(*x.shape[:-1], n)
-    x, scale = ops.quantize(x, torch.int8) if scale is None else (x.contiguous(), scale)
-    return _cutlass_scaled_mm(x, scale, values, channel_scales, bias, dtype)
+    x, scale = ops.quantize_within_op(x, torch.int8) if scale is None else (x.contiguous(), scale)
+    if x.ndim != 2 or n % 16 or k % 16:
+        return _cutlass_scaled_mm(x, scale, values, channel_scales, bias, dtype)
+    out = x.new_empty((x.shape[0], n), dtype=dtype)  # outside graphs, views would cost the host a third more
+    cutlass_scaled_mm_into(out, x, values.t(), scale, channel_scales, bias)
+    return out
 
 
 def _output(

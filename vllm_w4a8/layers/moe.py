@@ -268,17 +268,18 @@ class W4A8MoEMethod(W4A8Method, FusedMoEMethodBase):
     def apply_monolithic(
         self, layer: RoutedExperts, x: Tensor, router_logits: Tensor, input_ids: Tensor | None = None
     ) -> Tensor:
+        tokens = x.shape[0]
         routing = RouterLogits(
             router_logits,
             layer.top_k,
             layer.renormalize,
-            padding=get_moe_padding_mask(len(x)),
+            padding=get_moe_padding_mask(tokens),
             scoring=self.scoring,
             bias=getattr(self.router, "e_score_correction_bias", None),
             expert_scales=expert_scales_of(layer),
         )
         scratch = None
-        if size := self.scratch_bytes(len(x)):
+        if size := self.scratch_bytes(tokens):
             (scratch,) = current_workspace_manager().get_simultaneous(((size,), torch.uint8))
         out = x.new_empty(x.shape)
         self.run(layer, x, routing, out, layer.expert_map, scratch)
