@@ -9,6 +9,8 @@ from ..utils import ceil_div
 from ..weights import BLOCK_K, LayerFormats, WeightFormat
 from .tiles import Tile
 
+_REPEATS = 0.5  # the share of an expert's further slots that read it from memory again
+
 
 @dataclass(frozen=True, kw_only=True)
 class GemmCosts:
@@ -76,7 +78,7 @@ class DecodeCosts(NamedTuple):
     decode_issue: float
     tiled_issue: float
     spared: float  # the microseconds of the tiled path's further launches
-    repeats: float = 0.5  # the share of an expert's further slots that read it from memory again
+    idling: float = 0.0  # the share of idle multiprocessors' bandwidth that the busy ones cannot take up
 
 
 def decode_is_faster(
@@ -85,6 +87,7 @@ def decode_is_faster(
     """Than tiles.
 
     The decode kernels dequantize an expert for each (token, choice) slot, and find only some repeats in L2.
+    Slots that do not divide the multiprocessors evenly leave some idle.
     """
     slots, local = tokens * top_k, layer[0].experts / routed
     visited, processors = visited_experts(tokens, top_k, routed), card.multiprocessors
@@ -93,6 +96,7 @@ def decode_is_faster(
     in_tiles = sum(_issuing_microseconds(form, warp_tile_instructions(form), card) for form in layer)
     shares = processors / max(processors // slots, 1) * ceil_div(slots, processors)  # a slot has whole blocks
     issuing = (shares * first + slots * second) / costs.decode_issue
-    decode = max(issuing, (visited + costs.repeats * (slots - visited)) * fetching)
+    reading = (visited + _REPEATS * (slots - visited)) * fetching
+    decode = max(issuing, reading * (1 + costs.idling * (shares / slots - 1)))
     tiled = visited * max(fetching, local * in_tiles / costs.tiled_issue) + costs.spared
     return tokens <= 16 and decode < tiled

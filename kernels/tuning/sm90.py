@@ -46,9 +46,7 @@ COSTS = GemmCosts(
     crowding=1.3,
 )
 
-# Both are fitted to an H200 too. The first is for INT4 weights with INT8.
-_INTEGER_DECODE_COSTS = DecodeCosts(decode_issue=0.55, tiled_issue=0.6, spared=7, repeats=0.6)
-_DECODE_COSTS = DecodeCosts(decode_issue=0.55, tiled_issue=0.7, spared=10)
+_DECODE_COSTS = DecodeCosts(decode_issue=0.55, tiled_issue=0.7, spared=10, idling=0.4)  # fits an H200 too
 
 
 def wanted_tile_m(mean_rows: float) -> float:
@@ -60,9 +58,7 @@ def wanted_tile_m(mean_rows: float) -> float:
 
 @functools.lru_cache(maxsize=2**14)
 def decode_is_faster(tokens: int, top_k: int, routed: int, layer: LayerFormats, card: Card) -> bool:
-    floating = layer[0].weight.element.floating or layer[0].activation.element.floating
-    ours = _DECODE_COSTS if floating else _INTEGER_DECODE_COSTS
-    return costs.decode_is_faster(tokens, top_k, routed, layer, card, ours)
+    return costs.decode_is_faster(tokens, top_k, routed, layer, card, _DECODE_COSTS)
 
 
 def down_pass_n(slots: int, down: WeightFormat) -> int:

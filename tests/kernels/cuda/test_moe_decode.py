@@ -94,7 +94,7 @@ def test_which_batches_take_them(monkeypatch, backend, tokens, launches):
     [
         ("H100", k.INT8, (128, 2048, 768, 8), {1: True, 4: True, 8: True, 16: False}),
         ("H100", k.INT8, (8, 4096, 14336, 2), {1: True, 4: False, 8: False}),
-        ("H100", k.INT8, (512, 2048, 512, 10), {1: True, 4: True, 16: False}),
+        ("H100", k.INT8, (512, 2048, 512, 10), {1: True, 4: True, 8: False, 16: False}),
         ("H100", k.INT8, (64, 2048, 1408, 6), {4: True, 8: False}),
         ("H100", k.INT8, (128, 2048, 192, 8), {8: True, 16: True}),
         ("H100", k.FP8, (256, 2048, 512, 8), {1: True, 4: True, 8: False}),
