@@ -89,6 +89,7 @@ def engine(data: Data, shape: str) -> Figure:
         bars = panel.barh(names, [row[key] for row in rows], color=[colours[name] for name in names])
         panel.bar_label(bars, fmt="%.5g", padding=2)
         panel.set_title(title)
+        panel.locator_params(axis="x", nbins=4)
         panel.tick_params(labelleft=panel is panels[0])
     return figure
 

@@ -44,6 +44,8 @@ def _work(job: Job, log: Path, parent: Connection) -> None:
     os.environ.setdefault("VLLM_HOST_IP", "127.0.0.1")
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     os.environ.setdefault("OMP_NUM_THREADS", "1")  # a waiting job's threads must not spin
+    # Inductor would give each engine its own, and each would spend most of a minute on vLLM's sampler.
+    os.environ.setdefault("TRITON_CACHE_DIR", str(Path.home() / ".triton" / "cache"))
     os.environ.update(job.environment)
     try:
         benchmark = importlib.import_module(f"{__package__}.{job.module}").Benchmark(job)
