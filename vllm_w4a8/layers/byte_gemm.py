@@ -56,7 +56,7 @@ def _gemv_or_cutlass(
     x, scale = ops.quantize_within_op(x, torch.int8) if scale is None else (x.contiguous(), scale)
     if x.ndim != 2 or n % 16 or k % 16:
         return _cutlass_scaled_mm(x, scale, values, channel_scales, bias, dtype)
-    out = x.new_empty((x.shape[0], n), dtype=dtype)  # outside graphs, views would cost the host a third more
+    out = x.new_empty((x.shape[0], n), dtype=dtype)  # the host is spared the views of vLLM's wrapper
     cutlass_scaled_mm_into(out, x, values.t(), scale, channel_scales, bias)
     return out
 
