@@ -223,3 +223,11 @@ def test_only_compat_uses_private_names_or_knows_releases():
                 used[word].add(name)
     python_or_ours = {"_replace", "_foresee_format", "_foresee_inputs"}
     assert not {word: names for word, names in used.items() if word not in python_or_ours}
+
+
+def test_the_cutlass_op_is_called_as_vllm_calls_it():
+    """Only a CUDA build registers the op, so there is no schema to read."""
+    wrapper = inspect.getsource(pkgutil.resolve_name("vllm._custom_ops:cutlass_scaled_mm"))
+    ours = inspect.getsource(pkgutil.resolve_name("vllm_w4a8.compat.internals:cutlass_scaled_mm_into"))
+    [call] = re.findall(r"torch\.ops\._C\.\w+\(.*\)", ours)
+    assert call in wrapper
