@@ -71,7 +71,8 @@ class W4A8Config(QuantizationConfig):
         if builder := building.current.get():
             return builder.method_for(layer, prefix, self.declared)
         check_outside_a_build(layer, prefix)
-        return None
+        # Attention asks again after every load, and without its method would reset the KV cache's scales.
+        return getattr(layer, "quant_method", None)
 
     def get_checkpoint_weight_mapper(self) -> Any:  # type: ignore[override]
         """The base class's drops every `g_idx`, which would lose an activation order."""

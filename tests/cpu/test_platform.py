@@ -42,7 +42,7 @@ def test_a_cpu_with_amx_runs_the_same_ops(tmp_path, monkeypatch):
 @pytest.mark.cpu_mode
 @pytest.mark.parametrize(
     ("options", "feature"),
-    [({"kv_cache_dtype": "fp8"}, "--kv-cache-dtype fp8"), ({"quantization": "fp8"}, "vLLM's 'fp8")],
+    [({"kv_cache_dtype": "fp8_e5m2"}, "--kv-cache-dtype fp8_e5m2"), ({"quantization": "fp8"}, "vLLM's 'fp8")],
 )
 def test_what_needs_compiled_kernels_is_refused_by_name(tmp_path, options, feature):
     model = write_model(tmp_path, "qwen3")

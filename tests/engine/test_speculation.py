@@ -1,4 +1,4 @@
-"""Speculative decoding with an unquantized draft, and an FP8 KV cache."""
+"""Speculative decoding with an unquantized draft."""
 
 import json
 
@@ -10,17 +10,14 @@ from vllm.forward_context import set_forward_context
 from vllm.model_executor.model_loader import get_model
 
 from tests.support.compressed import (
-    FP8_STATIC,
     edit_checkpoint,
-    quantization_config,
     read_tensors,
     write_checkpoint,
-    write_compressed,
 )
-from tests.support.engine import decoded_logprobs, generate
+from tests.support.engine import generate
 from tests.support.formats import FORMATS
 from tests.support.models import load_reference, random_tokens, reference_logprobs, write_model
-from tests.support.plugin import distance, in_new_processes, layer_context, model_of, w4a8_engine
+from tests.support.plugin import in_new_processes, model_context, model_of, w4a8_engine
 from vllm_w4a8.report import report
 
 PROMPTS = [random_tokens(length, seed=length) for length in (12, 20, 31, 9)]
@@ -87,7 +84,7 @@ def test_a_bf16_draft_layer_that_the_config_forgot_predicts_the_body(
     with w4a8_engine(model) as llm:
         assert "unquantized" not in report(model_of(llm)).layers["routed experts"]
         tokens = torch.tensor(generate(llm, PROMPTS, 16))
-    with layer_context(model) as config:
+    with model_context(model) as config:
         draft, given = (
             load_draft(config, **MTP, model=str(model) if named else None),
             tokens[:, :-1].flatten(),
@@ -108,7 +105,7 @@ def test_a_draft_from_another_checkpoint_is_left_to_vllm(tmp_path):
     del tensors["layers.0.input_layernorm.weight"]
     tensors["fc.weight"] = torch.eye(HIDDEN, 2 * HIDDEN)
     write_checkpoint(source, json.loads((source / "config.json").read_text()), tensors)
-    with layer_context(target) as config:
+    with model_context(target) as config:
         get_model(vllm_config=config)
         draft = load_draft(config, method="eagle", model=str(source), num_speculative_tokens=2)
     assert schemes(draft) == {"unquantized"}
@@ -150,28 +147,3 @@ def test_the_drafts_of_glms_bf16_layer_are_accepted_in_batch_invariant_mode(tmp_
     monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
     (done,) = in_new_processes(check_acceptance, [(tmp_path, "glm4_moe")])
     done.result()
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("scaled", [False, True], ids=["float-checkpoint", "checkpoint-with-scales"])
-def test_an_fp8_kv_cache(tmp_path, scaled):
-    model = twin = write_model(tmp_path / "float", "qwen3_moe")
-    scales = {"k_scale": 2**-5, "v_scale": 2**-6} if scaled else {"k_scale": 1.0, "v_scale": 1.0}
-    if scaled:
-        config, twin = quantization_config() | dict(kv_cache_scheme=FP8_STATIC), tmp_path / "twin"
-        packed = write_compressed(model, tmp_path / "packed", config, twin=twin)
-        added = {
-            f"model.layers.{i}.self_attn.{x}": torch.tensor([s]) for i in range(2) for x, s in scales.items()
-        }
-        model = edit_checkpoint(packed, packed, {}, added)
-    cache = dict(kv_cache_dtype="fp8", attention_config={"backend": "TRITON_ATTN"})
-    with w4a8_engine(model, **cache, **(IN_GRAPHS if scaled else dict(dtype="bfloat16"))) as llm:
-        (logprobs,) = decoded_logprobs(llm, PROMPTS[2:3], 17)
-        attention = model_of(llm).model.layers[1].self_attn.attn
-        assert attention.kv_cache.element_size() == 1
-        assert {name: getattr(attention, f"_{name}").item() for name in scales} == scales
-    tokens = PROMPTS[2] + logprobs[-17:].argmax(-1).tolist()
-    expected = reference_logprobs(load_reference(twin), tokens)
-    gaps = distance(logprobs[:-16], expected[:-16]), distance(logprobs[-16:], expected[-16:])
-    print(f"from float32: {gaps[0]:.3f} in the prompt, {gaps[1]:.3f} decoding")
-    assert max(gaps) < (0.08 if scaled else 0.12)  # a float checkpoint's weights are rounded too

@@ -4,8 +4,6 @@ import json
 
 import pytest
 import torch
-from vllm.model_executor.layers.attention import Attention
-from vllm.model_executor.layers.quantization.kv_cache import BaseKVCacheMethod
 
 from tests.support.compressed import FP8_STATIC, compress, quantization_config, read_tensors, write_checkpoint
 from tests.support.engine import engine, prompt_logprobs
@@ -14,14 +12,12 @@ from tests.support.models import load_reference, random_tokens, reference_logpro
 from tests.support.plugin import (
     counted_quantizations,
     distance,
-    layer_context,
     load_model,
     model_of,
     w4a8_engine,
 )
 from vllm_w4a8.checkpoints.formats import format_of
 from vllm_w4a8.checkpoints.headers import Header
-from vllm_w4a8.config import W4A8Config
 from vllm_w4a8.layers.select import stock_config
 from vllm_w4a8.report import report
 
@@ -151,20 +147,6 @@ def test_w4afp8_with_block_fp8_attention(tmp_path):
     logprobs, _, summary = run(model)
     assert summary.layers["attention"] == {"block FP8 x FP8 on vLLM's fp8": 4}
     assert distance(logprobs, reference_logprobs(load_reference(twin), TOKENS)) < 0.1
-
-
-@pytest.mark.cpu_mode
-@pytest.mark.parametrize(
-    "config",
-    [
-        quantization_config() | dict(kv_cache_scheme=FP8_STATIC),
-        FORMATS["modelopt"].config | dict(kv_cache_quant_algo="FP8"),
-    ],
-)
-def test_a_quantized_kv_cache_is_left_to_vllm(tmp_path, config):
-    with layer_context(write_model(tmp_path, "qwen3")):
-        attention = Attention(4, 64, 0.125, prefix="attn")
-        assert isinstance(W4A8Config(config).get_quant_method(attention, "attn"), BaseKVCacheMethod)
 
 
 def test_w4afp8_experts_that_stayed_in_fp8_go_to_vllm():

@@ -13,7 +13,14 @@ from tests.support.compressed import edit_checkpoint, read_tensors
 from tests.support.engine import prompt_logprobs
 from tests.support.formats import FORMATS
 from tests.support.models import load_reference, random_tokens, reference_logprobs, write_model
-from tests.support.plugin import counted_quantizations, distance, layer_context, model_of, w4a8_engine
+from tests.support.plugin import (
+    counted_quantizations,
+    distance,
+    layer_context,
+    model_context,
+    model_of,
+    w4a8_engine,
+)
 from vllm_w4a8.model_patches.hoist import Unhoisted, engine_reason
 from vllm_w4a8.options import Options
 from vllm_w4a8.report import report
@@ -129,7 +136,7 @@ def qwen3_5s_cuda_code(directory, options=None):
         "CudaQwen3_5MoeForCausalLM", "vllm.models.qwen3_5.nvidia.model:Qwen3_5MoeForCausalLM"
     )
     names = dict(hf_overrides={"architectures": ["CudaQwen3_5MoeForCausalLM"]})
-    return layer_context(write(directory, "qwen3_5_moe_text"), options, **names)
+    return model_context(write(directory, "qwen3_5_moe_text"), options, **names)
 
 
 @pytest.mark.cpu_mode

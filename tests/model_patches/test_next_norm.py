@@ -13,7 +13,7 @@ from tests.model_patches.test_architectures import write
 from tests.support.engine import prompt_logprobs
 from tests.support.float_formats import FP8_FORMATS
 from tests.support.models import random_tokens, write_model
-from tests.support.plugin import distance, engine_config, layer_context, model_of, w4a8_engine
+from tests.support.plugin import distance, engine_config, model_context, model_of, w4a8_engine
 from vllm_w4a8.layers.base import methods_of
 from vllm_w4a8.model_patches.norm_pass import NormPass, add_norm_pass
 from vllm_w4a8.report import report
@@ -81,7 +81,7 @@ def test_granites_multiplier_keeps_them_apart(tmp_path):
 def test_an_output_that_eagle3_reads_stays_apart_and_the_users_pass_still_runs(tmp_path):
     folder, users = write_model(tmp_path / "model", "qwen3_moe", num_hidden_layers=3), CountsMoEOps()
     compilation = CompilationConfig(**COMPILED, inductor_compile_config={PASS_KEY: users})
-    with layer_context(folder, enforce_eager=False, compilation_config=compilation) as config:
+    with model_context(folder, enforce_eager=False, compilation_config=compilation) as config:
         model, ids = get_model(vllm_config=config), torch.tensor(SOME)
         model.set_aux_hidden_state_layers((1,))
         for _ in "loads", "fuses":

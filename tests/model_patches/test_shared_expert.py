@@ -16,7 +16,7 @@ from tests.support.engine import decoded_logprobs, prompt_logprobs
 from tests.support.float_formats import EXPERTS
 from tests.support.formats import FORMATS
 from tests.support.models import random_tokens, write_model
-from tests.support.plugin import distance, layer_context, model_of, w4a8_engine
+from tests.support.plugin import distance, layer_context, model_context, model_of, w4a8_engine
 from tests.support.reloading import reload_folder
 from vllm_w4a8.engine import startup
 from vllm_w4a8.kernels import ops
@@ -155,7 +155,7 @@ def test_it_follows_new_weights(tmp_path, bits):
 )
 def test_the_summary_says_why_it_runs_apart(tmp_path, monkeypatch, form, options, arguments, reason):
     model = write(tmp_path / "float", "deepseek_v3", **SCALED)
-    with layer_context(form.write(model, tmp_path)[0] if form else model, options, **arguments) as config:
+    with model_context(form.write(model, tmp_path)[0] if form else model, options, **arguments) as config:
         monkeypatch.setenv(
             "VLLM_BATCH_INVARIANT", str(int(reason is Apart.INVARIANT))
         )  # past CPU mode's check

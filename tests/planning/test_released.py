@@ -32,7 +32,7 @@ from tests.support.models import (
     write_tokenizer,
 )
 from tests.support.plans import inspected
-from tests.support.plugin import distance, layer_context, model_of, w4a8_engine
+from tests.support.plugin import distance, model_context, model_of, w4a8_engine
 from vllm_w4a8 import cpu
 from vllm_w4a8.report import report
 
@@ -150,7 +150,7 @@ def moe_block(model):
 def loaded(model, **arguments):
     """Yield the model, ready for a pass over `X`."""
     arguments |= dict(dtype="bfloat16", enable_prefix_caching=False, language_model_only=True)
-    with cpu.only_building(), layer_context(model, **arguments) as config:
+    with cpu.only_building(), model_context(model, **arguments) as config:
         built = get_model(vllm_config=config)
         with set_forward_context(None, config, num_tokens=len(X)):
             yield built

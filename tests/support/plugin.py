@@ -40,18 +40,24 @@ def engine_config(model, options=None, **arguments):
 
 
 @contextmanager
-def layer_context(model, options=None, **arguments):
-    """Yield the engine's config, with all set up that building and running vLLM's layers needs."""
+def model_context(model, options=None, **arguments):
+    """Yield the engine's config, with all set up that loading and running a model needs."""
     config = engine_config(model, options, **arguments)
     with tempfile.TemporaryDirectory() as folder, set_current_vllm_config(config), torch.no_grad():
         init_distributed_environment(1, 0, f"file://{folder}/rendezvous", 0, "gloo")
         try:
             initialize_model_parallel(1, 1)
-            with answered_by(SingleLayers()):
-                yield config
+            yield config
         finally:
             destroy_model_parallel()
             destroy_distributed_environment()
+
+
+@contextmanager
+def layer_context(model, options=None, **arguments):
+    """The same for single layers. Around a model, it would answer what an engine leaves to the config."""
+    with model_context(model, options, **arguments) as config, answered_by(SingleLayers()):
+        yield config
 
 
 def in_new_processes(function, argument_lists):
@@ -64,7 +70,7 @@ def load_model(model, options=None, **arguments):
     """The model as vLLM's loader leaves it. This is quicker than an engine."""
     from vllm.model_executor.model_loader import get_model
 
-    with layer_context(model, options, **arguments) as config:
+    with model_context(model, options, **arguments) as config:
         return get_model(vllm_config=config)
 
 

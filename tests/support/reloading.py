@@ -16,7 +16,7 @@ from tests.support.compressed import (
 )
 from tests.support.engine import decoded_logprobs
 from tests.support.models import random_tokens
-from tests.support.plugin import layer_context
+from tests.support.plugin import model_context
 
 PROMPTS = [random_tokens(length, seed=length) for length in (5, 19)]
 # A dense layer, and one with experts. The biases are parameters that vLLM reloads in a way of their own.
@@ -65,7 +65,7 @@ def sleep(llm, level):
 @contextmanager
 def reloadable(checkpoint, options=None, **arguments):
     """Yield a model with no engine, and its reload: of a folder, a dict of tensors, or its own path."""
-    with layer_context(checkpoint, options, **arguments) as config:
+    with model_context(checkpoint, options, **arguments) as config:
         model = get_model(vllm_config=config)
 
         def reload(source=None):

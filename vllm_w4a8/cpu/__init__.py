@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 
 SWITCH = "W4A8_CPU"
+FP8_CACHES = "fp8", "fp8_e4m3"  # of `--kv-cache-dtype`
 will_run: ContextVar[bool] = ContextVar("will_run", default=True)
 
 

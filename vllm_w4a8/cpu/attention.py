@@ -12,8 +12,11 @@ from vllm.v1.attention.backends.cpu_attn import (
     CPUAttentionMetadata,
 )
 
+from ..compat.internals import kv_cache_scales
 from ..errors import NotInCpuMode
-from . import will_run
+from . import FP8_CACHES, will_run
+
+_FP8 = torch.finfo(torch.float8_e4m3fn)
 
 
 class TorchAttentionBackend(CPUAttentionBackend):
@@ -33,7 +36,10 @@ class TorchAttentionBackend(CPUAttentionBackend):
 
 
 class TorchAttention(CPUAttentionBackendImpl):
-    """The cache is `[blocks, kv_heads, block_size, 2 * head_size]`: a token's key, then its value."""
+    """The cache is `[blocks, kv_heads, block_size, 2 * head_size]`: a token's key, then its value.
+
+    In FP8 it holds them over the layer's scales, which are for all heads or for each. Queries stay floats.
+    """
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -56,7 +62,17 @@ class TorchAttention(CPUAttentionBackendImpl):
     ) -> None:
         (tokens,) = (slot_mapping >= 0).nonzero(as_tuple=True)
         slots, block_size = slot_mapping[tokens], kv_cache.shape[2]
-        kv_cache[slots // block_size, :, slots % block_size] = torch.cat([key, value], dim=-1)[tokens]
+        pairs = torch.cat([key, value], dim=-1)[tokens]
+        if self.kv_cache_dtype in FP8_CACHES:
+            scaled = (pairs.float() / self._scales(layer)).clamp(_FP8.min, _FP8.max)
+            pairs = scaled.to(torch.float8_e4m3fn).view(kv_cache.dtype)
+        kv_cache[slots // block_size, :, slots % block_size] = pairs
+
+    def _scales(self, layer: torch.nn.Module) -> torch.Tensor:
+        """`[kv_heads or 1, 2 * head_size]`"""
+        return torch.cat(
+            [s.reshape(-1, 1).expand(-1, self.head_size) for s in kv_cache_scales(layer)], dim=-1
+        )
 
     def forward(
         self,
@@ -80,11 +96,12 @@ class TorchAttention(CPUAttentionBackendImpl):
         for request, length in enumerate(attn_metadata.seq_lens.tolist()):
             rows = slice(starts[request], starts[request + 1])
             if rows.start < rows.stop:
-                output[rows] = self._attend(query[rows], kv_cache, attn_metadata.block_table[request], length)
+                blocks = attn_metadata.block_table[request]
+                output[rows] = self._attend(layer, query[rows], kv_cache, blocks, length)
         return output
 
     def _attend(
-        self, query: torch.Tensor, kv_cache: torch.Tensor, blocks: torch.Tensor, length: int
+        self, layer: Any, query: torch.Tensor, kv_cache: torch.Tensor, blocks: torch.Tensor, length: int
     ) -> torch.Tensor:
         """Attention for `query`, `[tokens, heads, head_size]`: the last of a request's `length` tokens."""
         first_query, block_size = length - len(query), kv_cache.shape[2]
@@ -93,6 +110,8 @@ class TorchAttention(CPUAttentionBackendImpl):
         first_key = max(0, first_query - self.sliding_window + 1) if windowed else 0
         first_block, skipped = divmod(first_key, block_size)
         cached = kv_cache.index_select(0, blocks[first_block : cdiv(length, block_size)]).transpose(0, 1)
+        if self.kv_cache_dtype in FP8_CACHES:
+            cached = cached.view(torch.float8_e4m3fn).float() * self._scales(layer)[:, None, None]
         cached = cached.to(torch.float32, memory_format=torch.contiguous_format).flatten(1, 2)
         key, value = cached[None, :, skipped : skipped + length - first_key].chunk(2, dim=-1)
 

@@ -8,7 +8,7 @@ from vllm.platforms.cpu import CpuPlatform
 from vllm.platforms.interface import CpuArchEnum
 
 from ..errors import NotInCpuMode
-from . import will_run
+from . import FP8_CACHES, will_run
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -86,7 +86,7 @@ class TorchCpuPlatform(CpuPlatform):
 
 
 def _check_config(config: "VllmConfig") -> None:
-    if config.cache_config.cache_dtype != "auto":
+    if config.cache_config.cache_dtype not in ("auto", *FP8_CACHES):
         raise NotInCpuMode(f"--kv-cache-dtype {config.cache_config.cache_dtype}")
     if envs.VLLM_BATCH_INVARIANT:
         raise NotInCpuMode("VLLM_BATCH_INVARIANT")
