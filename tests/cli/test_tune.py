@@ -29,4 +29,5 @@ def test_tuning_writes_the_keys_that_the_server_looks_up(tmp_path, tuning_file, 
     looked_up, look_up = set(), tuning_files.look_up
     monkeypatch.setattr(tuning_files, "look_up", lambda key, *rest: looked_up.add(key) or look_up(key, *rest))
     cli.main(["tune", str(write_model(tmp_path / "model", "qwen3_moe")), "--dtype", "bfloat16"])
-    assert looked_up and set(tuning_files.read(tuning_file)) == looked_up
+    (key,) = tuning_files.read(tuning_file)
+    assert looked_up == {key, key.replace("/64", "/128")}  # the second stands in while the first is not tuned
