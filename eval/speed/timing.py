@@ -18,7 +18,7 @@ from .processes import describe_error
 ON_GPU = not cpu.enabled()
 DEVICE = "cuda" if ON_GPU else "cpu"
 CALLS = 8
-# Of the worst row. The largest in results/speed is 0.096, with FP8; a misplaced weight or token costs 1.
+# Of the worst row. The largest in results/speed is 0.102, with FP8; a misplaced weight or token costs 1.
 TOLERANCE = 0.13
 _DISCARDED, _LEAST, _MOST = 2, 3, 10  # replays
 _ENOUGH_MICROSECONDS = 30_000
