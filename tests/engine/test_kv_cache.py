@@ -13,7 +13,6 @@ from tests.support.formats import FORMATS, Format
 from tests.support.models import load_reference, random_tokens, reference_logprobs, write_model
 from tests.support.plugin import distance, model_of, w4a8_engine
 from tests.support.reloading import reload_folder
-from vllm_w4a8.compat.internals import kv_cache_scales
 
 PROMPT, NEW_TOKENS, LAYERS = random_tokens(31), 17, range(2)
 GAIN = 1024  # of the values, which then pass FP8's largest unless the cache has its scale
@@ -89,7 +88,7 @@ CACHES = {
 def served_scales(llm, layer):
     attention = model_of(llm).model.layers[layer].self_attn.attn
     assert attention.kv_cache.element_size() == 1
-    return torch.stack([scale.flatten() for scale in kv_cache_scales(attention)]).cpu()
+    return torch.stack([attention._k_scale.flatten(), attention._v_scale.flatten()]).cpu()
 
 
 def error(llm, twin):

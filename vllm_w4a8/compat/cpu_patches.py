@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from vllm.model_executor.kernels.linear import _POSSIBLE_FP8_BLOCK_KERNELS
 from vllm.model_executor.layers.activation import SiluAndMul
+from vllm.model_executor.layers.attention import Attention
 from vllm.model_executor.layers.fused_moe.router.cpu_router import CPURouter
 from vllm.model_executor.layers.rotary_embedding.base import RotaryEmbedding
 from vllm.platforms import PlatformEnum
@@ -128,3 +129,5 @@ def install() -> None:
     for name, replacement in _COMPILED_OPS.items():
         setattr(torch.ops._C, name, replacement)
     _POSSIBLE_FP8_BLOCK_KERNELS[PlatformEnum.CPU] = [TorchBlockFp8]
+    # For `cpu.attention`.
+    Attention.w4a8_cache_scales = property(lambda layer: (layer._k_scale, layer._v_scale))  # type: ignore[attr-defined]

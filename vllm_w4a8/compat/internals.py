@@ -58,11 +58,6 @@ def replace_float_gemm(linear: Any, gemm: Callable[..., Tensor]) -> None:
     linear.quant_method._gemm_impl = gemm
 
 
-def kv_cache_scales(attention: Any) -> tuple[Tensor, Tensor]:
-    """Those of keys and of values."""
-    return attention._k_scale, attention._v_scale
-
-
 def make_adaptable(layer: nn.Module) -> None:
     """Let vLLM's LoRA wrap a layer that is being built.
 

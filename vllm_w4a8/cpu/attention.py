@@ -12,7 +12,6 @@ from vllm.v1.attention.backends.cpu_attn import (
     CPUAttentionMetadata,
 )
 
-from ..compat.internals import kv_cache_scales
 from ..errors import NotInCpuMode
 from . import FP8_CACHES, will_run
 
@@ -68,10 +67,10 @@ class TorchAttention(CPUAttentionBackendImpl):
             pairs = scaled.to(torch.float8_e4m3fn).view(kv_cache.dtype)
         kv_cache[slots // block_size, :, slots % block_size] = pairs
 
-    def _scales(self, layer: torch.nn.Module) -> torch.Tensor:
+    def _scales(self, layer: Any) -> torch.Tensor:
         """`[kv_heads or 1, 2 * head_size]`"""
         return torch.cat(
-            [s.reshape(-1, 1).expand(-1, self.head_size) for s in kv_cache_scales(layer)], dim=-1
+            [s.reshape(-1, 1).expand(-1, self.head_size) for s in layer.w4a8_cache_scales], dim=-1
         )
 
     def forward(
