@@ -16,7 +16,6 @@ from tests.support.reloading import reload_folder
 
 PROMPT, NEW_TOKENS, LAYERS = random_tokens(31), 17, range(2)
 GAIN = 1024  # of the values, which then pass FP8's largest unless the cache has its scale
-TOLERANCE = 0.12  # float and FP8 experts are rounded too
 FP8 = dict(kv_cache_dtype="fp8")
 ENGINE = dict(dtype="bfloat16", attention_config={"backend": "TRITON_ATTN"}) if ON_GPU else {}
 IN_GRAPHS = dict(compilation_config={"cudagraph_capture_sizes": [3, 12]}) if ON_GPU else {}
@@ -109,7 +108,7 @@ def test_the_stored_scales_are_served(tmp_path, name):
     model, twin = cache.write(tmp_path)
     with w4a8_engine(model, **ENGINE, **cache.arguments) as llm:
         assert all(served_scales(llm, layer).equal(cache.scales(layer)) for layer in LAYERS)
-        assert error(llm, twin) < TOLERANCE
+        assert error(llm, twin) < 0.08
 
 
 @pytest.mark.parametrize("name", ["compressed-tensors", "modelopt"])
@@ -121,11 +120,11 @@ def test_a_reload_brings_its_own_scales(tmp_path, name):
         assert error(llm, twin) > 0.2
         reload_folder(llm, model)
         assert all(served_scales(llm, layer).equal(cache.scales(layer)) for layer in LAYERS)
-        assert error(llm, twin) < TOLERANCE
+        assert error(llm, twin) < 0.08
 
 
 def test_a_float_checkpoint_has_scales_of_one(tmp_path):
     model = write_model(tmp_path, "qwen3_moe")
     with w4a8_engine(model, **ENGINE, **FP8) as llm:
         assert all(served_scales(llm, layer).eq(1).all() for layer in LAYERS)
-        assert error(llm, model) < TOLERANCE
+        assert error(llm, model) < 0.12  # its weights are rounded too
