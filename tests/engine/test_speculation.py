@@ -9,11 +9,7 @@ from vllm.config import SpeculativeConfig
 from vllm.forward_context import set_forward_context
 from vllm.model_executor.model_loader import get_model
 
-from tests.support.compressed import (
-    edit_checkpoint,
-    read_tensors,
-    write_checkpoint,
-)
+from tests.support.compressed import edit_checkpoint, read_tensors, write_checkpoint
 from tests.support.engine import generate
 from tests.support.formats import FORMATS
 from tests.support.models import load_reference, random_tokens, reference_logprobs, write_model

@@ -86,11 +86,8 @@ _PASSES = "vllm.compilation.passes"
 REPLACEMENTS: list[tuple[str, str, Callable[..., Any]]] = [
     *(("vllm._cpu_ops", op.__name__, op) for op in _RUNNER_OPS),
     ("vllm._cpu_ops", "cpu_attn_get_scheduler_metadata", _do_nothing),
-    (
-        "vllm.v1.attention.backends.cpu_attn",
-        "_get_attn_isa",
-        _do_nothing,
-    ),  # an FP8 cache would need AVX-512
+    # This check would want AVX-512 for an FP8 cache.
+    ("vllm.v1.attention.backends.cpu_attn", "_get_attn_isa", _do_nothing),
     (f"{_LAYERS}.utils", "check_cpu_sgl_kernel", lambda n, k, dtype: False),  # compiled GEMMs for AMX
     (f"{_LAYERS}.utils", "cpu_unquantized_gemm", lambda layer, *operands: linear(*operands)),
     (f"{_LAYERS}.rotary_embedding.base:RotaryEmbedding", "forward_cpu", RotaryEmbedding.forward_native),

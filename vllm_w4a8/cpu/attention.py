@@ -13,9 +13,8 @@ from vllm.v1.attention.backends.cpu_attn import (
 )
 
 from ..errors import NotInCpuMode
+from ..kernels.reference import quantize
 from . import FP8_CACHES, will_run
-
-_FP8 = torch.finfo(torch.float8_e4m3fn)
 
 
 class TorchAttentionBackend(CPUAttentionBackend):
@@ -63,8 +62,7 @@ class TorchAttention(CPUAttentionBackendImpl):
         slots, block_size = slot_mapping[tokens], kv_cache.shape[2]
         pairs = torch.cat([key, value], dim=-1)[tokens]
         if self.kv_cache_dtype in FP8_CACHES:
-            scaled = (pairs.float() / self._scales(layer)).clamp(_FP8.min, _FP8.max)
-            pairs = scaled.to(torch.float8_e4m3fn).view(kv_cache.dtype)
+            pairs = quantize(pairs, torch.float8_e4m3fn, self._scales(layer))[0].view(kv_cache.dtype)
         kv_cache[slots // block_size, :, slots % block_size] = pairs
 
     def _scales(self, layer: Any) -> torch.Tensor:
